@@ -1,0 +1,55 @@
+"""Cosines and sines of position x frequency that stay exact at any 32-bit position."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pe_jax.errors import require
+
+
+def geometric(base: float, count: int) -> Float[np.ndarray, "count"]:
+    """`count` frequencies that fall from 1 towards 1 / `base`, in radians a token and in float64."""
+    return float(base) ** (-np.arange(count) / count)
+
+
+def cos_sin(
+    positions: Int[Array, "*N"], frequencies: Float[np.ndarray, "F"]
+) -> tuple[Float[Array, "*N F"], Float[Array, "*N F"]]:
+    """The cosine and sine of every position times every frequency, to float32's precision.
+
+    A float32 product is off by 0.06 rad at position 10^6. So each frequency is written in units of
+    2^-32 turns. Its whole part multiplies the position as an integer, where overflow discards exactly
+    the full turns. Its fraction contributes less than half a turn, which float32 holds well.
+    """
+    positions = jnp.asarray(positions)
+    require(
+        jnp.issubdtype(positions.dtype, jnp.integer), f"positions must be integers, not {positions.dtype}"
+    )
+    fraction, whole = np.modf(frequencies / (2 * np.pi) % 1.0 * 2.0**32)
+    leading = tuple(range(positions.ndim))
+    whole = np.expand_dims(whole.astype(np.uint32).view(np.int32), leading)
+    fraction = np.expand_dims(fraction.astype(np.float32), leading)
+
+    positions = positions.astype(jnp.int32)[..., None]
+    units = (positions * whole).astype(jnp.float32) + positions.astype(jnp.float32) * fraction
+    angles = units * np.float32(2 * np.pi / 2.0**32)
+    # Without the barrier, XLA fuses these into their consumer and recomputes them for every head.
+    return lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+
+
+def check_heads_and_positions(x: Array, positions: Array) -> None:
+    """Raises unless `x` is floating point and [..., T, H, D], and `positions` is [..., T]."""
+    require(jnp.issubdtype(x.dtype, jnp.floating), f"x must be floating point, not {x.dtype}")
+    leading = x.shape[:-2][-positions.ndim :]
+    require(
+        1 <= positions.ndim <= x.ndim - 2
+        and positions.shape[-1] == leading[-1]
+        and all(have in (1, want) for have, want in zip(positions.shape, leading, strict=True)),
+        f"x must be [..., T, H, D] and positions [..., T]; got {x.shape} and {positions.shape}",
+    )
+
+
+def over_heads(positions: Int[Array, "... T"], ndim: int) -> Int[Array, "... T 1"]:
+    """Shapes positions to broadcast against the [..., T, H] of an array with `ndim` axes."""
+    return lax.broadcast_to_rank(positions[..., None], ndim - 1)

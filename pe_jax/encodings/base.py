@@ -1,0 +1,167 @@
+"""The protocol: an encoding is a frozen dataclass of options with a few pure functions, its hooks."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from pe_jax.errors import require
+
+Params = dict[str, Any]
+Side = dict[str, Any]
+
+
+class Context(NamedTuple):
+    """What the `query`, `key`, `lag_bias` and `score` hooks know about the call. They see one head."""
+
+    head: Int[Array, ""]  # numbered over the whole model, however it is sharded; a KV head in `key`
+    num_heads: int  # query heads in the whole model
+    scale: float  # what the dot products are multiplied by
+    is_causal: bool
+
+
+class Tokens(NamedTuple):
+    """The rows or the columns of a tile of logits.
+
+    Positions and scalar side values are shaped to broadcast against the tile: [T, 1] for rows and
+    [1, S] for columns. Vector side values are [T, width] and [S, width].
+    """
+
+    positions: Int[Array, "#T #S"]
+    side: Side
+
+
+class Layer(NamedTuple):
+    """What `prepare` sees: a whole batch, in sequence order."""
+
+    x: Float[Array, "B T model_dim"]
+    q: Float[Array, "B T H D"]
+    k: Float[Array, "B T H_kv D"]
+    v: Float[Array, "B T H_kv D_v"]
+    positions: Int[Array, "B T"]
+
+
+class Prepared(NamedTuple):
+    """What `prepare` gives. A side value is [B, T, heads] or [B, T, heads, width]; heads is H, H_kv or 1."""
+
+    side: Side
+    kv_side: Side
+    carry: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """Base class of all encodings. Override only the hooks that you need; each default does nothing.
+
+    One head's logits are
+
+        score(scale * query(q) @ key(k).T + lag_bias(query position - key position))
+
+    Hooks are plain `jax.numpy`, and work in float32. Every implementation of attention derives its
+    forward and backward passes from them.
+    """
+
+    @property
+    def shift_invariant(self) -> bool:
+        """Whether adding one number to every position leaves the output unchanged."""
+        return True
+
+    @property
+    def causal_only(self) -> bool:
+        """Whether the encoding is undefined for a key that comes after its query."""
+        return False
+
+    @property
+    def max_length(self) -> int | None:
+        """How many positions, counted from 0, the encoding can represent. None: any number."""
+        return None
+
+    @property
+    def lag_horizon(self) -> int | None:
+        """A distance from which `lag_bias` is constant, in each direction. Kernels use it to save work."""
+        return None
+
+    def init(
+        self, key: PRNGKeyArray, *, num_heads: int, head_dim: int, model_dim: int | None = None
+    ) -> Params:
+        """The parameters of one layer."""
+        return {}
+
+    def init_input(self, key: PRNGKeyArray, *, model_dim: int) -> Params:
+        """The parameters of `input`, which a model holds once."""
+        return {}
+
+    def project(self, params: Params) -> Params:
+        """Moves a layer's parameters back into their valid range. Call it after each optimiser step."""
+        return params
+
+    def at_length(self, length: int) -> Self:
+        """This encoding, with whatever depends on the total length fixed for `length` tokens."""
+        return self
+
+    def input(
+        self, params: Params, x: Float[Array, "B T model_dim"], positions: Int[Array, "B T"]
+    ) -> Float[Array, "B T model_dim"]:
+        """Maps the token embeddings, once a model."""
+        return x
+
+    def prepare(self, params: Params, layer: Layer, carry: Any = None) -> Prepared:
+        """Computes per-token side values for `score`, once a layer and outside the kernels.
+
+        `carry` is what the call on the preceding tokens returned. None and zeros both mean the start.
+        """
+        return Prepared({}, {})
+
+    def query(
+        self, params: Params, q: Float[Array, "T D"], positions: Int[Array, "T"], context: Context
+    ) -> Float[Array, "T width"]:
+        """Maps each query, on its own. It may widen them."""
+        return q
+
+    def key(
+        self, params: Params, k: Float[Array, "S D"], positions: Int[Array, "S"], context: Context
+    ) -> Float[Array, "S width"]:
+        """Maps each key, on its own, to the width that `query` gives."""
+        return k
+
+    def lag_bias(self, params: Params, lag: Int[Array, "*N"], context: Context) -> Float[Array, "*N"]:
+        """A bias that depends only on query position minus key position, element by element.
+
+        `score` can do the same, but kernels evaluate this hook once a lag instead of once a pair.
+        """
+        return jnp.zeros(lag.shape, jnp.float32)
+
+    def score(
+        self, params: Params, logits: Float[Array, "T S"], rows: Tokens, cols: Tokens, context: Context
+    ) -> Float[Array, "T S"]:
+        """Maps a tile of scaled logits. It also sees masked pairs, and must be finite on them."""
+        return logits
+
+    def has(self, hook: str) -> bool:
+        """Whether the encoding defines the hook of this name."""
+        return getattr(type(self), hook) is not getattr(Encoding, hook)
+
+
+def check_length(encoding: Encoding, length: int) -> None:
+    """Raises if `encoding` cannot represent positions 0 to `length` - 1."""
+    limit = encoding.max_length
+    require(
+        limit is None or length <= limit,
+        f"position {length - 1} is past the end of {encoding}, which holds {limit} positions",
+    )
+
+
+def check_positions(encoding: Encoding, positions: Int[Array, "..."]) -> None:
+    """Raises if a position is out of the encoding's range. Under `jax.jit` their values are not known."""
+    if encoding.max_length is not None and not isinstance(positions, jax.core.Tracer):
+        require(np.min(positions) >= 0, f"{encoding} has no negative positions; got {np.min(positions)}")
+        check_length(encoding, int(np.max(positions)) + 1)
+
+
+def clamp(x: Array, low: float | None, high: float | None) -> Array:
+    """Clips the value but not the gradient, so that a parameter at a limit can still learn."""
+    frozen = jax.lax.stop_gradient(x)
+    return jnp.clip(frozen, low, high) + (x - frozen)

@@ -1,0 +1,97 @@
+"""Several encodings as one."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+from jaxtyping import Array, PRNGKeyArray
+
+from pe_jax.encodings.base import Context, Encoding, Layer, Params, Prepared, Tokens
+from pe_jax.errors import require
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Compose(Encoding):
+    """Applies each part's hooks in order, and adds their lag biases.
+
+    Parameters, side values and carries are nested under each part's number.
+
+    >>> from pe_jax import RoPE, T5Bias
+    >>> params = Compose(T5Bias(), RoPE()).init(jax.random.key(0), num_heads=4, head_dim=8)
+    >>> jax.tree.map(lambda p: p.shape, params)
+    {'0': {'table': (32, 4)}, '1': {}}
+    """
+
+    parts: tuple[Encoding, ...]
+
+    def __init__(self, *parts: Encoding) -> None:
+        require(
+            parts and all(isinstance(p, Encoding) for p in parts), f"Compose takes encodings, not {parts}"
+        )
+        object.__setattr__(self, "parts", parts)
+
+    @property
+    def shift_invariant(self) -> bool:
+        return all(part.shift_invariant for part in self.parts)
+
+    @property
+    def causal_only(self) -> bool:
+        return any(part.causal_only for part in self.parts)
+
+    @property
+    def max_length(self) -> int | None:
+        return min((part.max_length for part in self.parts if part.max_length is not None), default=None)
+
+    @property
+    def lag_horizon(self) -> int | None:
+        horizons = [part.lag_horizon for part in self.parts if part.has("lag_bias")]
+        return None if None in horizons else max(filter(None, horizons), default=None)
+
+    def has(self, hook: str) -> bool:
+        return any(part.has(hook) for part in self.parts)
+
+    def at_length(self, length: int) -> Self:
+        return type(self)(*(part.at_length(length) for part in self.parts))
+
+    def init(self, key: PRNGKeyArray, **sizes: Any) -> Params:
+        return {n: part.init(jax.random.fold_in(key, int(n)), **sizes) for n, part, _ in self._each({})}
+
+    def init_input(self, key: PRNGKeyArray, **sizes: Any) -> Params:
+        return {n: part.init_input(jax.random.fold_in(key, int(n)), **sizes) for n, part, _ in self._each({})}
+
+    def project(self, params: Params) -> Params:
+        return {n: part.project(own) for n, part, own in self._each(params) if n in params}
+
+    def input(self, params: Params, x: Array, positions: Array) -> Array:
+        for _, part, own in self._each(params):
+            x = part.input(own, x, positions)
+        return x
+
+    def prepare(self, params: Params, layer: Layer, carry: Any = None) -> Prepared:
+        results = {n: part.prepare(own, layer, (carry or {}).get(n)) for n, part, own in self._each(params)}
+        return Prepared(*({n: result[field] for n, result in results.items()} for field in range(3)))
+
+    def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
+        for _, part, own in self._each(params):
+            q = part.query(own, q, positions, context)
+        return q
+
+    def key(self, params: Params, k: Array, positions: Array, context: Context) -> Array:
+        for _, part, own in self._each(params):
+            k = part.key(own, k, positions, context)
+        return k
+
+    def lag_bias(self, params: Params, lag: Array, context: Context) -> Array:
+        biases = (part.lag_bias(own, lag, context) for _, part, own in self._each(params))
+        return sum(biases, super().lag_bias(params, lag, context))
+
+    def score(self, params: Params, logits: Array, rows: Tokens, cols: Tokens, context: Context) -> Array:
+        for n, part, own in self._each(params):
+            own_rows, own_cols = (Tokens(t.positions, t.side.get(n, {})) for t in (rows, cols))
+            logits = part.score(own, logits, own_rows, own_cols, context)
+        return logits
+
+    def _each(self, params: Params) -> Iterator[tuple[str, Encoding, Params]]:
+        for number, part in enumerate(self.parts):
+            yield str(number), part, params.get(str(number), {})

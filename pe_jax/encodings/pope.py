@@ -1,0 +1,94 @@
+"""Polar coordinate position embeddings."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from pe_jax.encodings import angles
+from pe_jax.encodings.base import Context, Encoding, Params, clamp
+from pe_jax.errors import require, require_choice
+
+_MIN_PHASE = -2 * math.pi
+
+
+@dataclasses.dataclass(frozen=True)
+class PoPE(Encoding):
+    """Content sets a channel's magnitude, and position its angle (Gopalakrishnan et al., arXiv 2509.10534).
+
+    For a query at t and a key at s, with D frequencies base^(-c / D):
+
+        logit = scale * sum_c softplus(q_c) softplus(k_c) cos((s - t) * frequency_c + phase_c)
+
+    Each query head learns its phases, clamped to [-2 pi, 0]. The paper leaves open how, and what the scale
+    is. Our choices: the clamp passes gradients straight through, and the scale is 1 / sqrt(D).
+
+    Attributes:
+        base: The slowest frequency is nearly 1 / base.
+        phase_init: "zeros", which the paper finds extrapolates best, or "uniform" over the clamp's range.
+    """
+
+    base: float = 10_000.0
+    phase_init: str = "zeros"
+
+    def __post_init__(self) -> None:
+        require(self.base > 0, f"PoPE's base must be positive, not {self.base}")
+        require_choice("phase_init", self.phase_init, ("zeros", "uniform"))
+
+    def init(
+        self, key: PRNGKeyArray, *, num_heads: int, head_dim: int, model_dim: int | None = None
+    ) -> Params:
+        if self.phase_init == "zeros":
+            return {"phase": jnp.zeros((num_heads, head_dim))}
+        return {"phase": jax.random.uniform(key, (num_heads, head_dim), minval=_MIN_PHASE, maxval=0.0)}
+
+    def project(self, params: Params) -> Params:
+        return {"phase": jnp.clip(params["phase"], _MIN_PHASE, 0.0)}
+
+    def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
+        phase = clamp(params["phase"][context.head], _MIN_PHASE, 0.0)
+        return _polar(q, positions, -phase, self.base)
+
+    def key(self, params: Params, k: Array, positions: Array, context: Context) -> Array:
+        return _polar(k, positions, None, self.base)
+
+
+def pope(
+    x: Float[Array, "... T H D"],
+    positions: Int[Array, "... T"],
+    *,
+    phase: Float[Array, "#H D"] | None = None,
+    base: float = 10_000.0,
+) -> Float[Array, "... T H 2*D"]:
+    """Maps queries or keys to softplus(x) cos(angle), then softplus(x) sin(angle), in the dtype of `x`.
+
+    The angle is position * frequency + phase. For `PoPE`'s logits, give the phase to the keys or its
+    negative to the queries, and scale the dot product by the width of `x`, not of the result.
+
+    >>> [round(c, 4) for c in pope(jnp.zeros((1, 1, 1)), jnp.array([0]))[0, 0].tolist()]  # (ln 2, 0)
+    [0.6931, 0.0]
+    """
+    x, positions = jnp.asarray(x), jnp.asarray(positions)
+    angles.check_heads_and_positions(x, positions)
+    require(base > 0, f"PoPE's base must be positive, not {base}")
+    if phase is not None:
+        phase = jnp.asarray(phase, jnp.float32)
+        require(
+            phase.ndim <= x.ndim
+            and all(p in (1, n) for p, n in zip(phase.shape[::-1], x.shape[::-1], strict=False)),
+            f"phase must broadcast to [H, D] = {x.shape[-2:]}; got {phase.shape}",
+        )
+    return _polar(x.astype(jnp.float32), angles.over_heads(positions, x.ndim), phase, base).astype(x.dtype)
+
+
+def _polar(x: Array, positions: Array, phase: Array | None, base: float) -> Array:
+    cos, sin = angles.cos_sin(positions, angles.geometric(base, x.shape[-1]))
+    if phase is not None:  # by angle addition, so that all heads share the tables
+        phase = lax.broadcast_to_rank(phase, x.ndim)
+        phase_cos, phase_sin = lax.optimization_barrier((jnp.cos(phase), jnp.sin(phase)))
+        cos, sin = cos * phase_cos - sin * phase_sin, sin * phase_cos + cos * phase_sin
+    magnitude = jax.nn.softplus(x)
+    return jnp.concatenate([magnitude * cos, magnitude * sin], axis=-1)

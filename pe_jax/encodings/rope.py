@@ -1,0 +1,82 @@
+"""Rotary position embeddings."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pe_jax.encodings import angles
+from pe_jax.encodings.base import Context, Encoding, Params
+from pe_jax.errors import require, require_choice
+
+
+@dataclasses.dataclass(frozen=True)
+class RoPE(Encoding):
+    """Rotates pairs of channels of queries and keys (Su et al. 2021, arXiv 2104.09864).
+
+    With r rotated channels, pair i turns by position * base^(-2i / r).
+
+    Attributes:
+        base: The slowest frequency is nearly 1 / base.
+        layout: "half" pairs channels (i, i + r/2), as Llama does; "interleaved" pairs (2i, 2i + 1), as GPT-J.
+        fraction: The first r = int(D * fraction) channels rotate, and the rest pass through.
+    """
+
+    base: float = 10_000.0
+    layout: str = "half"
+    fraction: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(self.base > 0, f"RoPE's base must be positive, not {self.base}")
+        require(0 < self.fraction <= 1, f"RoPE's fraction must be in (0, 1], not {self.fraction}")
+        require_choice("layout", self.layout, ("half", "interleaved"))
+
+    def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
+        return self._rotate(q, positions)
+
+    def key(self, params: Params, k: Array, positions: Array, context: Context) -> Array:
+        return self._rotate(k, positions)
+
+    def _rotate(self, x: Float[Array, "*N D"], positions: Int[Array, "*#N"]) -> Float[Array, "*N D"]:
+        width = x.shape[-1]
+        rotated = int(width * self.fraction)
+        require(
+            rotated > 0 and rotated % 2 == 0,
+            f"RoPE rotates pairs of channels, but a fraction of {self.fraction} of {width} is {rotated}",
+        )
+        frequencies = angles.geometric(self.base, rotated // 2)
+
+        # A pair's first channel gets the negative angle, which makes both channels x cos + partner sin.
+        gap = rotated // 2 if self.layout == "half" else 1
+        signed = np.stack([-frequencies, frequencies], axis=0 if self.layout == "half" else 1).ravel()
+        cos, sin = angles.cos_sin(positions, np.pad(signed, (0, width - rotated)))
+
+        # Rolls rather than strided slices, which a TPU kernel cannot hold.
+        partner = jnp.roll(x, gap, axis=-1)
+        if 2 * gap != width:
+            channel = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
+            is_first = channel < gap if self.layout == "half" else channel & 1 == 0
+            partner = jnp.where(is_first, jnp.roll(x, -gap, axis=-1), partner)
+        return x * cos + partner * sin
+
+
+def rope(
+    x: Float[Array, "... T H D"],
+    positions: Int[Array, "... T"],
+    *,
+    base: float = 10_000.0,
+    layout: str = "half",
+    fraction: float = 1.0,
+) -> Float[Array, "... T H D"]:
+    """Applies `RoPE`, which describes the options, to queries or keys. The result has the dtype of `x`.
+
+    >>> x = jnp.array([[[1.0, 0.0]]])
+    >>> [round(c, 4) for c in rope(x, jnp.array([1]))[0, 0].tolist()]  # (cos 1, sin 1)
+    [0.5403, 0.8415]
+    """
+    x, positions = jnp.asarray(x), jnp.asarray(positions)
+    angles.check_heads_and_positions(x, positions)
+    encoding = RoPE(base, layout, fraction)
+    return encoding._rotate(x.astype(jnp.float32), angles.over_heads(positions, x.ndim)).astype(x.dtype)

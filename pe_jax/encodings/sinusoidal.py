@@ -1,0 +1,41 @@
+"""Fixed sinusoids added to the token embeddings."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from pe_jax.encodings import angles
+from pe_jax.encodings.base import Encoding, Params
+from pe_jax.errors import require, require_choice
+
+
+@dataclasses.dataclass(frozen=True)
+class Sinusoidal(Encoding):
+    """Adds sin and cos of position * base^(-2i / width) to the input (Vaswani et al. 2017, arXiv 1706.03762).
+
+    Attributes:
+        base: The slowest frequency is nearly 1 / base.
+        layout: "interleaved" alternates sines and cosines; "half" has all sines, then all cosines.
+
+    >>> Sinusoidal().input({}, jnp.zeros((1, 1, 4)), jnp.array([[0]])).tolist()
+    [[[0.0, 1.0, 0.0, 1.0]]]
+    """
+
+    base: float = 10_000.0
+    layout: str = "interleaved"
+
+    def __post_init__(self) -> None:
+        require(self.base > 0, f"Sinusoidal's base must be positive, not {self.base}")
+        require_choice("layout", self.layout, ("interleaved", "half"))
+
+    @property
+    def shift_invariant(self) -> bool:
+        return False
+
+    def input(self, params: Params, x: Array, positions: Array) -> Array:
+        width = x.shape[-1]
+        require(width % 2 == 0, f"Sinusoidal needs an even model width, not {width}")
+        cos, sin = angles.cos_sin(positions, angles.geometric(self.base, width // 2))
+        table = jnp.stack([sin, cos], axis=-1 if self.layout == "interleaved" else -2)
+        return x + table.reshape(*positions.shape, width).astype(x.dtype)

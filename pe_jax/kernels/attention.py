@@ -1,0 +1,96 @@
+"""The one attention function."""
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from pe_jax.encodings.base import Encoding, Params, Side
+from pe_jax.encodings.nope import NoPE
+from pe_jax.kernels import arguments, dispatch
+from pe_jax.kernels.call import Operands, Options, Result
+
+
+def attention(
+    q: Float[Array, "B T H D"],
+    k: Float[Array, "B S H_kv D"],
+    v: Float[Array, "B S H_kv D_v"],
+    *,
+    encoding: Encoding = NoPE(),  # noqa: B008 (frozen)
+    params: Params | None = None,
+    positions: Int[Array, "B T"] | None = None,
+    kv_positions: Int[Array, "B S"] | None = None,
+    segment_ids: Int[Array, "B T"] | None = None,
+    kv_segment_ids: Int[Array, "B S"] | None = None,
+    side: Side | None = None,
+    kv_side: Side | None = None,
+    offset: Int[Array, "#B"] | int | None = None,
+    kv_offset: Int[Array, "#B"] | int | None = None,
+    is_causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> Float[Array, "B T H D_v"] | tuple[Float[Array, "B T H D_v"], Float[Array, "B T H"]]:
+    """Softmax attention with a positional encoding, in memory that is linear in the length.
+
+    Masks go by offset plus array index, and encodings by position. A row with nothing to attend to
+    gives zeros, a log-sum-exp of -1e30, and finite gradients.
+
+    Args:
+        q: Queries, in float32, bfloat16 or float16.
+        k: Keys. Each KV head serves H / H_kv consecutive query heads.
+        v: Values, which may have a width of their own.
+        encoding: Its `query`, `key`, `lag_bias` and `score` hooks are applied.
+        params: What `encoding.init` returned.
+        positions: The queries' positions. By default, offset plus index.
+        kv_positions: The keys' positions. By default `positions` if T == S, else kv_offset plus index.
+        segment_ids: Tokens attend only within their own segment, and segment 0 is padding.
+        kv_segment_ids: The keys' segments. By default `segment_ids`, if T == S.
+        side: The queries' side values, from `encoding.prepare`.
+        kv_side: The keys' side values.
+        offset: Where the first query stands. By default the queries are the last T of the keys.
+        kv_offset: Where the first key stands. By default 0.
+        is_causal: Whether a query sees only the keys that stand at or before it.
+        window: A query sees only keys fewer than this many places away, so 1 is itself alone.
+        scale: Multiplies the dot products, before any bias. By default 1 / sqrt(D).
+        return_lse: Whether to also return each row's log-sum-exp, in float32. It is differentiable.
+        implementation: "reference", "xla", "tpu", "gpu" or "cudnn". One that cannot do the job raises and
+            says why. None picks the fastest that can.
+        interpret: Runs a Pallas kernel on the CPU, slowly, for testing.
+
+    Returns:
+        The output, in the dtype of `q`; with `return_lse`, the output and the log-sum-exp.
+
+    >>> import pe_jax as pe
+    >>> q = k = v = jax.numpy.ones((1, 16, 4, 8))
+    >>> params = pe.PoPE().init(jax.random.key(0), num_heads=4, head_dim=8)
+    >>> pe.attention(q, k, v, encoding=pe.PoPE(), params=params, is_causal=True).shape
+    (1, 16, 4, 8)
+    """
+    options, operands = arguments.resolve(
+        q,
+        k,
+        v,
+        encoding=encoding,
+        params=params,
+        positions=positions,
+        kv_positions=kv_positions,
+        segment_ids=segment_ids,
+        kv_segment_ids=kv_segment_ids,
+        side=side,
+        kv_side=kv_side,
+        offset=offset,
+        kv_offset=kv_offset,
+        is_causal=is_causal,
+        window=window,
+        scale=scale,
+        return_lse=return_lse,
+        interpret=interpret,
+    )
+    out, lse = _attend(dispatch.choose(implementation, options, operands), options, operands)
+    return out if lse is None or not return_lse else (out, lse)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _attend(implementation: str, options: Options, operands: Operands) -> Result:
+    return dispatch.load(implementation).attend(options, operands)

@@ -1,0 +1,88 @@
+"""Runs an encoding's hooks in plain XLA: the steps that all implementations share."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from pe_jax.encodings.base import Params, Tokens
+from pe_jax.errors import require
+from pe_jax.kernels.call import Operands, Options, Sequence
+
+
+def map_queries_and_keys(options: Options, operands: Operands) -> Operands:
+    """The operands with the `query` and `key` hooks applied to q and k, which keep their dtype."""
+
+    def apply(name: str, x: Array, positions: Array) -> Array:
+        if not options.encoding.has(name):
+            return x
+        hook: Callable[..., Array] = getattr(options.encoding, name)
+
+        def one_head(x: Array, positions: Array, head: Array) -> Array:
+            return hook(operands.params, x.astype(jnp.float32), positions, options.context(head)).astype(
+                x.dtype
+            )
+
+        count = x.shape[2]
+        heads = operands.first_head // (operands.q.shape[2] // count) + jnp.arange(count, dtype=jnp.int32)
+        return jax.vmap(jax.vmap(one_head, (1, None, 0), 1), (0, 0, None))(x, positions, heads)
+
+    q = apply("query", operands.q, operands.rows.positions)
+    k = apply("key", operands.k, operands.cols.positions)
+    require(
+        q.shape[-1] == k.shape[-1],
+        f"{options.encoding} maps queries to width {q.shape[-1]} but keys to width {k.shape[-1]}",
+    )
+    return operands._replace(q=q, k=k)
+
+
+def as_tile(rows: PyTree, cols: PyTree) -> tuple[PyTree, PyTree]:
+    """Turns one head's per-token scalars into a column for the rows and a row for the columns."""
+    return (
+        jax.tree.map(lambda x: x[:, None] if x.ndim == 1 else x, rows),
+        jax.tree.map(lambda x: x[None, :] if x.ndim == 1 else x, cols),
+    )
+
+
+def score(
+    options: Options, params: Params, logits: Float[Array, "T S"], rows: Tokens, cols: Tokens, head: Array
+) -> Float[Array, "T S"]:
+    """Applies the `lag_bias` and `score` hooks to one head's tile, for any positions."""
+    encoding, context = options.encoding, options.context(head)
+    if encoding.has("lag_bias"):
+        logits += encoding.lag_bias(params, rows.positions - cols.positions, context)
+    return encoding.score(params, logits, rows, cols, context)
+
+
+def repeat_heads(x: Float[Array, "B T heads ..."], count: int) -> Float[Array, "B T count ..."]:
+    """Gives each of `count` query heads its own copy of what consecutive heads share."""
+    return x if x.shape[2] == count else jnp.repeat(x, count // x.shape[2], axis=2)
+
+
+def pad(operands: Operands, block_q: int, block_k: int) -> Operands:
+    """Extends both lengths to whole blocks, with tokens that nothing attends to.
+
+    Added rows may attend to real columns: drop them from the result.
+    """
+    q, k, v, _, rows, cols, *_ = operands
+    extra_rows, extra_cols = -q.shape[1] % block_q, -k.shape[1] % block_k
+    if extra_cols and cols.segments is None:
+        rows, cols = (s._replace(segments=jnp.ones_like(s.positions)) for s in (rows, cols))
+
+    def extend(x: Array, extra: int, mode: str = "constant") -> Array:
+        return jnp.pad(x, [(0, 0), (0, extra), *[(0, 0)] * (x.ndim - 2)], mode) if extra else x
+
+    def extend_sequence(sequence: Sequence, extra: int) -> Sequence:
+        # Repeating the last token's position and side values keeps the hooks within their usual range.
+        segments = None if sequence.segments is None else extend(sequence.segments, extra)
+        side = jax.tree.map(lambda x: extend(x, extra, "edge"), sequence.side)
+        return Sequence(extend(sequence.positions, extra, "edge"), segments, side)
+
+    return operands._replace(
+        q=extend(q, extra_rows),
+        k=extend(k, extra_cols),
+        v=extend(v, extra_cols),
+        rows=extend_sequence(rows, extra_rows),
+        cols=extend_sequence(cols, extra_cols),
+    )
