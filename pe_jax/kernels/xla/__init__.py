@@ -1,0 +1,69 @@
+"""Flash attention in plain XLA: the tuned path on a CPU, and the fallback everywhere."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from pe_jax.kernels import chips, hooks, masks
+from pe_jax.kernels.call import Operands, Options, Result
+from pe_jax.kernels.xla import flash, tiling
+from pe_jax.kernels.xla.tiles import Columns, Lanes, Rows
+
+
+def refusal(options: Options, operands: Operands) -> str | None:
+    """Why this implementation cannot serve the call: it always can."""
+    return None
+
+
+def attend(options: Options, operands: Operands) -> Result:
+    """Maps the queries and keys, lays the call out in groups of lanes, and runs the loops over tiles.
+
+    A lane is one KV head of one sequence, with the R query heads that it serves.
+    """
+    (batch, length, heads, _), dtype = operands.q.shape, operands.q.dtype
+    kv_heads, platform = operands.k.shape[2], chips.current().platform
+    if platform == "cpu":  # which multiplies nothing narrower quickly
+        operands = operands._replace(**{name: getattr(operands, name).astype(jnp.float32) for name in "qkv"})
+    plan = tiling.plan(platform, options, operands)
+    padded = hooks.pad(hooks.map_queries_and_keys(options, operands), plan.block_q, plan.block_k)
+    q, k, v, params, rows, cols, shift, first_head = padded
+
+    def grouped(x: Array) -> Array:  # [B, H_kv, ...] -> [groups, lanes, ...]
+        return x.reshape(-1, plan.lanes, *x.shape[2:])
+
+    def by_sequence(x: Array) -> Array:  # [B, ...] -> [groups, lanes, ...]
+        return grouped(jnp.broadcast_to(x[:, None], (batch, kv_heads, *x.shape[1:])))
+
+    def by_head(x: Array) -> Array:  # [B, T, heads, ...] -> [groups, lanes, R, T, ...]
+        x = jnp.moveaxis(hooks.repeat_heads(x, heads), 1, 2)
+        return grouped(x.reshape(batch, kv_heads, -1, *x.shape[2:]))
+
+    def in_blocks(
+        x: Array, axis: int
+    ) -> Array:  # [groups, ..., T, ...] -> [groups, blocks, ..., block_q, ...]
+        return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, plan.block_q, *x.shape[axis + 1 :]), axis, 1)
+
+    some, _ = masks.blocks(options, padded, plan.block_q, plan.block_k)
+    numbers = jnp.broadcast_to(first_head + jnp.arange(heads, dtype=jnp.int32), (batch, heads))
+    out, lse = flash.attend(
+        options,
+        plan,
+        params,
+        Lanes(grouped(numbers.reshape(batch, kv_heads, -1)), by_sequence(shift)),
+        Rows(
+            *jax.tree.map(lambda x: in_blocks(by_head(x), 3), (q, rows.side)),
+            *jax.tree.map(lambda x: in_blocks(by_sequence(x), 2), (rows.positions, rows.segments)),
+            *masks.spans(by_sequence(some).any(axis=1)),
+        ),
+        Columns(
+            *(grouped(x.swapaxes(1, 2)) for x in (k, v)),
+            jax.tree.map(lambda x: by_head(x).swapaxes(2, 3), cols.side),
+            *jax.tree.map(by_sequence, (cols.positions, cols.segments)),
+        ),
+    )
+
+    def restore(x: Array) -> Array:  # [groups, blocks, lanes, R, block_q, ...] -> [B, T, H, ...]
+        x = jnp.moveaxis(x, 1, 3).reshape(batch, heads, -1, *x.shape[5:])
+        return x.swapaxes(1, 2)[:, :length]
+
+    return restore(out).astype(dtype), restore(lse)

@@ -1,0 +1,151 @@
+"""The loops over tiles, forward and backward. Neither keeps more than one tile of logits."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from pe_jax.encodings.base import Params
+from pe_jax.kernels.call import MASKED, Options
+from pe_jax.kernels.xla import tiles
+from pe_jax.kernels.xla.tiles import Columns, Lanes, Rows
+from pe_jax.kernels.xla.tiling import Plan
+
+Carry = TypeVar("Carry")
+
+_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def attend(
+    options: Options, plan: Plan, params: Params, lanes: Lanes, rows: Rows, cols: Columns
+) -> tuple[Array, Array]:
+    """The output and the log-sum-exp. Arrays lead with an axis of groups; those of rows, then one of blocks."""
+
+    def one_block(lanes: Lanes, cols: Columns, rows: Rows, first_row: Array) -> tuple[Array, Array]:
+        def step(
+            tile: Columns, first_col: Array, carry: tuple[Array, Array, Array]
+        ) -> tuple[Array, Array, Array]:
+            peak, total, out = carry
+            where = (lanes, rows, tile, first_row - first_col)
+            logits = tiles.logits(options, _product("nrtd,nsd->nrts", rows.q, tile.k), params, *where)
+            logits = tiles.mask(options, logits, *where)
+            new_peak = jnp.maximum(peak, logits.max(axis=-1))
+            weights, decay = jnp.exp(logits - new_peak[..., None]), jnp.exp(peak - new_peak)
+            out = decay[..., None] * out + _product("nrts,nsd->nrtd", weights.astype(tile.v.dtype), tile.v)
+            return new_peak, decay * total + weights.sum(axis=-1), out
+
+        # The peak starts above a masked logit, so that masked pairs always weigh nothing.
+        zeros = jnp.zeros_like(rows.q, jnp.float32, shape=(*rows.q.shape[:-1], cols.v.shape[-1]))
+        peak, total, out = _sweep(plan, rows, cols, step, (zeros[..., 0] + MASKED / 2, zeros[..., 0], zeros))
+        out /= jnp.where(total == 0, 1.0, total)[..., None]
+        return out.astype(rows.q.dtype), jnp.where(total == 0, MASKED, peak + jnp.log(total))
+
+    def one_group(group: tuple[Lanes, Rows, Columns]) -> tuple[Array, Array]:
+        lanes, rows, cols = group
+        return lax.map(lambda block: one_block(lanes, cols, *block), (rows, _first_rows(plan, rows)))
+
+    return lax.map(one_group, (lanes, rows, cols))
+
+
+def _forward(options: Options, plan: Plan, *inputs: Any) -> tuple:
+    result = attend(options, plan, *inputs)
+    return result, (inputs, result)
+
+
+def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
+    (params, lanes, rows, cols), (out, lse) = saved
+    d_out, d_lse = cotangents
+    # d_logits = weights * (d_weights - centre): the log-sum-exp's cotangent only moves the centre.
+    centre = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1) - d_lse
+    lse = jnp.maximum(lse, MASKED / 2)
+
+    def one_block(lanes: Lanes, cols: Columns, sums: tuple, block: tuple) -> tuple:
+        rows, first_row, lse, centre, d_out = block
+        # Keys' and values' gradients are accumulated transposed, so that only these small arrays are.
+        q_t, d_out_t = lax.optimization_barrier((jnp.moveaxis(rows.q, 3, 1), jnp.moveaxis(d_out, 3, 1)))
+
+        def step(tile: Columns, first_col: Array, carry: tuple) -> tuple:
+            (d_params, (d_k, d_v, d_col_side)), d_rows = carry
+            corner, dtype = first_row - first_col, tile.k.dtype
+
+            def score(products: Array, params: Params, row_side: Any, col_side: Any) -> Array:
+                sides = rows._replace(side=row_side), tile._replace(side=col_side)
+                return tiles.logits(options, products, params, lanes, *sides, corner)
+
+            products = _product("nrtd,nsd->nrts", rows.q, tile.k)
+            logits, pull_back = jax.vjp(score, products, params, rows.side, tile.side)
+            weights = jnp.exp(tiles.mask(options, logits, lanes, rows, tile, corner) - lse[..., None])
+            d_weights = _product("nrtd,nsd->nrts", d_out, tile.v)
+            d_products, *d_inputs = pull_back(weights * (d_weights - centre[..., None]))
+            d_products, weights = d_products.astype(dtype), weights.astype(dtype)
+
+            d_cols = (
+                _add_at(d_k, _product("ndrt,nrts->nds", q_t, d_products), first_col, 2),
+                _add_at(d_v, _product("ndrt,nrts->nds", d_out_t, weights), first_col, 2),
+                jax.tree.map(lambda total, part: _add_at(total, part, first_col, 1), d_col_side, d_inputs[2]),
+            )
+            d_rows = _add(d_rows, (_product("nrts,nsd->nrtd", d_products, tile.k), d_inputs[1]))
+            return (_add(d_params, d_inputs[0]), d_cols), d_rows
+
+        return _sweep(plan, rows, cols, step, (sums, _zeros((rows.q, rows.side))))
+
+    def one_group(d_params: Params, group: tuple) -> tuple:
+        lanes, rows, cols, *by_row = group
+        sums = d_params, _zeros((cols.k.mT, cols.v.mT, cols.side))
+        blocks = rows, _first_rows(plan, rows), *by_row
+        (d_params, d_cols), d_rows = lax.scan(functools.partial(one_block, lanes, cols), sums, blocks)
+        return d_params, (d_rows, d_cols)
+
+    groups = lanes, rows, cols, lse, centre, d_out
+    d_params, ((d_q, d_row_side), (d_k, d_v, d_col_side)) = lax.scan(one_group, _zeros(params), groups)
+    d_q, d_k, d_v = (x.astype(rows.q.dtype) for x in (d_q, d_k.mT, d_v.mT))
+    no_gradient: Any = None
+    d_rows = Rows(d_q, d_row_side, *[no_gradient] * 4)
+    return d_params, None, d_rows, Columns(d_k, d_v, d_col_side, *[no_gradient] * 2)
+
+
+attend.defvjp(_forward, _backward)
+
+
+def _sweep(
+    plan: Plan, rows: Rows, cols: Columns, step: Callable[[Columns, Array, Carry], Carry], carry: Carry
+) -> Carry:
+    """Folds `step` over the columns that the rows may see: in the widest tiles, then the rest in narrower.
+
+    A fixed set of widths keeps the program's size independent of the length.
+    """
+
+    def one_tile(start: Array, stride: int, index: Array, carry: Carry) -> Carry:
+        first, width = (start + index * stride) * plan.block_k, stride * plan.block_k
+        return step(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, width, 1), cols), first, carry)
+
+    if cols.k.shape[1] == plan.block_k:
+        return step(cols, jnp.int32(0), carry)
+    start = rows.start
+    for stride in plan.strides:
+        count = (rows.stop - start) // stride
+        carry = lax.fori_loop(0, count, functools.partial(one_tile, start, stride), carry)
+        start += count * stride
+    return carry
+
+
+def _first_rows(plan: Plan, rows: Rows) -> Array:
+    return plan.block_q * jnp.arange(len(rows.q), dtype=jnp.int32)
+
+
+def _zeros(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), tree)
+
+
+def _add(left: Any, right: Any) -> Any:
+    return jax.tree.map(jnp.add, left, right)
+
+
+def _add_at(total: Array, part: Array, first: Array, axis: int) -> Array:
+    current = lax.dynamic_slice_in_dim(total, first, part.shape[axis], axis)
+    return lax.dynamic_update_slice_in_dim(total, current + part, first, axis)
