@@ -1,0 +1,5 @@
+"""Flash attention for TPUs, in Pallas. docs/tpu.md explains the design."""
+
+from pe_jax.kernels.tpu.attention import attend, refusal
+
+__all__ = ["attend", "refusal"]

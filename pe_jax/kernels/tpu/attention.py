@@ -1,0 +1,55 @@
+"""The `tpu` implementation: its two kernels joined into one differentiable function."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pe_jax.kernels import chips
+from pe_jax.kernels.call import Operands, Options, Result
+from pe_jax.kernels.tpu.backward import backward
+from pe_jax.kernels.tpu.forward import Outputs, forward
+from pe_jax.kernels.tpu.plan import LIMITS, Inputs, Plan, Schedule, lay_out
+from pe_jax.kernels.tpu.transposed import Unsupported
+
+_Residuals = tuple[Inputs, Schedule, Outputs]
+
+
+def refusal(options: Options, operands: Operands) -> str | None:
+    """Why the kernels cannot serve the call here, or None."""
+    chip = chips.current()
+    if not options.interpret and chip.platform != "tpu":
+        return f"it needs a TPU or interpret=True, and the device is {chip.kind}"
+    if not options.interpret and chip.kind not in LIMITS:
+        return f"it has block sizes for TPU v4, v5e, v5p and v6e, and the device is {chip.kind}"
+    if operands.q.dtype == jnp.float16:
+        return "a TPU has no float16 arithmetic; use bfloat16"
+    try:
+        jax.eval_shape(lambda operands: lay_out(options, operands)[1:], operands)
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
+def attend(options: Options, operands: Operands) -> Result:
+    """Flash attention, with the encoding's hooks inside the kernels."""
+    length = operands.q.shape[1]
+    out, lse = _flash(*lay_out(options, operands))
+    return out.value.transpose(0, 3, 1, 2)[:, :length], lse.value[:, :, 0].swapaxes(1, 2)[:, :length]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _flash(plan: Plan, inputs: Inputs, schedule: Schedule) -> Outputs:
+    return forward(plan, inputs, schedule)
+
+
+def _flash_forward(plan: Plan, inputs: Inputs, schedule: Schedule) -> tuple[Outputs, _Residuals]:
+    outputs = forward(plan, inputs, schedule)
+    return outputs, (inputs, schedule, outputs)
+
+
+def _flash_backward(plan: Plan, residuals: _Residuals, d_outputs: Outputs) -> tuple[Inputs, None]:
+    return backward(plan, *residuals, d_outputs), None
+
+
+_flash.defvjp(_flash_forward, _flash_backward)

@@ -1,0 +1,198 @@
+"""Decides how a call is cut up on a chip, and lays its operands out for the kernels."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from pe_jax.kernels import chips, hooks, masks
+from pe_jax.kernels.call import Operands, Options
+from pe_jax.kernels.tpu import fusion, lags, tables
+from pe_jax.kernels.tpu.tables import LANES, Table
+from pe_jax.kernels.tpu.transposed import Unsupported
+
+MIB = 2**20
+
+
+class Limits(NamedTuple):
+    """What a core of one chip allows, and what suits it."""
+
+    vmem: int  # the bytes that a kernel may use
+    block: int  # the side of the best tile
+    chunk: int  # the most keys that are worth holding at once
+
+
+LIMITS = {
+    "TPU v4": Limits(15 * MIB, 512, 16384),
+    "TPU v5 lite": Limits(112 * MIB, 512, 16384),
+    "TPU v5": Limits(56 * MIB, 512, 16384),
+    "TPU v6 lite": Limits(112 * MIB, 512, 16384),
+    # The interpreter's are the smallest, so that short sequences take every path.
+    "cpu": Limits(112 * MIB, LANES, 2 * LANES),
+}
+_SMEM = MIB // 2
+
+
+class Inputs(NamedTuple):
+    """What both kernels read."""
+
+    q: Table
+    k: Table
+    v: Table
+    query: list[Table]  # of the hook of this name
+    key: list[Table]
+    score: list[Table]
+    lag_bias: Table | None
+    segments: tuple[Table, Table] | None
+
+
+class Schedule(NamedTuple):
+    """The integers that steer the kernels, from scalar memory."""
+
+    # For each block of rows: the start and stop of the tiles to visit, then of those that need no mask.
+    spans: Int[Array, "B*blocks*4"]
+    shift: Int[Array, "B"]
+    first_lag: Int[Array, "B"]  # of `Inputs.lag_bias`
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """What the kernels know when they are traced. A hook is None if they do not have to apply it."""
+
+    options: Options
+    block_q: int
+    block_k: int
+    chunk: int  # the keys that stay in VMEM while the queries pass
+    width: int  # of the queries and keys, after their hooks
+    query: fusion.Hook | None
+    key: fusion.Hook | None
+    score: fusion.Hook | None
+    precision: lax.Precision
+    vmem: int
+
+
+def lay_out(options: Options, operands: Operands) -> tuple[Plan, Inputs, Schedule]:
+    """The call as the kernels take it. Raises `Unsupported` if they cannot."""
+    plan, fused = _choose(options, operands)
+    if not fused:
+        operands = hooks.map_queries_and_keys(options, operands)
+    operands = hooks.pad(operands, plan.block_q, plan.chunk)
+    inputs, first_lag, _ = _tabulate(options, operands, (plan.block_q, plan.block_k), fused)
+
+    some, every = masks.blocks(options, operands, plan.block_q, plan.block_k)
+    unbroken = jnp.cumsum(~every & (jnp.cumsum(every, axis=-1) > 0), axis=-1) == 0
+    spans = jnp.stack([*masks.spans(some), *masks.spans(every & unbroken)], axis=-1)
+    if spans.nbytes + 2 * first_lag.nbytes > _SMEM:
+        raise Unsupported(f"the schedule of {spans.size // 4} blocks of rows does not fit in scalar memory")
+    return plan, inputs, Schedule(spans.ravel(), operands.shift, first_lag)
+
+
+def _choose(options: Options, operands: Operands) -> tuple[Plan, bool]:
+    """The plan with the largest tiles that fit, and whether it applies the query and key hooks itself."""
+    limits = LIMITS.get(chips.current().kind, LIMITS["cpu"])
+    mapped = jax.eval_shape(lambda operands: hooks.map_queries_and_keys(options, operands), operands)
+    for block in range(limits.block, 0, -LANES):
+        try:
+            apart = _fit(options, mapped, limits, block, fused=False)
+        except Unsupported as error:
+            raise Unsupported(f"the bias of {options.encoding} {error}, which a TPU kernel cannot") from None
+        if apart is None:
+            continue
+        if options.encoding.has("query") or options.encoding.has("key"):
+            try:
+                fused = _fit(options, operands, limits, block, fused=True)
+            except Unsupported:
+                fused = None
+            # Fusing saves passes over HBM, unless its tables crowd out so many keys that it adds more.
+            if fused is not None and 2 * fused.chunk >= apart.chunk:
+                return fused, True
+        return apart, False
+    raise Unsupported("not even the smallest tile fits in vector memory")
+
+
+def _fit(options: Options, operands: Operands, limits: Limits, block: int, fused: bool) -> Plan | None:
+    """The plan with tiles of at most this side and the longest chunks that fit beside them, if any do."""
+    blocks = _even(operands.q.shape[1], block, LANES), _even(operands.k.shape[1], block, LANES)
+    found: list[fusion.Hook | None] = []
+
+    def trace(operands: Operands) -> Inputs:
+        inputs, _, functions = _tabulate(options, hooks.pad(operands, *blocks), blocks, fused)
+        found.extend(functions)
+        return inputs
+
+    inputs = jax.eval_shape(trace, operands)
+    query, key, score = found
+    width = operands.q.shape[3] if query is None else query.result.shape[1]
+    fixed, per_key = _vmem(inputs, found, blocks, width)
+    longest = min((limits.vmem - fixed) // per_key, limits.chunk) // blocks[1] * blocks[1]
+    if longest <= 0:
+        return None
+    chunk = _even(operands.k.shape[1], longest, blocks[1])
+    return Plan(options, *blocks, chunk, width, query, key, score, _precision(operands.q), limits.vmem)
+
+
+def _even(length: int, largest: int, unit: int) -> int:
+    """The size, in whole units, that cuts `length` into the fewest pieces with the least padding."""
+    pieces = -(-length // largest)
+    return -(-length // (pieces * unit)) * unit
+
+
+def _tabulate(
+    options: Options, operands: Operands, blocks: tuple[int, int], fused: bool
+) -> tuple[Inputs, Array, list[fusion.Hook | None]]:
+    """The inputs, the first lag of their `lag_bias`, and the query, key and score hooks that read them."""
+    has, rows, cols = options.encoding.has, operands.rows, operands.cols
+    absent: tuple[fusion.Hook | None, list[Table]] = None, []
+    query = fusion.vector_hook(options, operands, "query", blocks[0]) if fused and has("query") else absent
+    key = fusion.vector_hook(options, operands, "key", blocks[1]) if fused and has("key") else absent
+    pairwise = has("score") or (has("lag_bias") and not options.consecutive)
+    score = fusion.score_hook(options, operands, blocks) if pairwise else absent
+
+    lag_bias, first_lag = None, jnp.zeros_like(operands.shift)
+    if has("lag_bias") and options.consecutive:
+        lag_bias, first_lag = lags.tabulate(options, operands, sum(blocks))
+    segments = None
+    if rows.segments is not None and cols.segments is not None:
+        segments = Table(rows.segments[:, None, None], "rows"), Table(cols.segments[:, None, None], "cols")
+
+    q, k, v = (x.transpose(0, 2, 3, 1) for x in (operands.q, operands.k, operands.v))
+    vectors = Table(q, "rows", True), Table(k, "cols", True), Table(v, "cols", True)
+    inputs = Inputs(*vectors, query[1], key[1], score[1], lag_bias, segments)
+    return inputs, first_lag, [query[0], key[0], score[0]]
+
+
+def _vmem(
+    inputs: Inputs, functions: list[fusion.Hook | None], blocks: tuple[int, int], width: int
+) -> tuple[int, int]:
+    """A bound on the bytes that the backward kernel, the larger, holds: a fixed part, and a part a key."""
+    itemsize, value_width = inputs.v.value.dtype.itemsize, inputs.v.value.shape[2]
+    widths = _whole(width, LANES) + _whole(value_width, LANES)
+    tile = 4 * blocks[0] * blocks[1]
+
+    fixed = (4 if itemsize == 2 else 12) * tile + 32 * max(blocks) * widths
+    fixed += sum(2 * hook.operations * hook.operand.size for hook in functions if hook is not None)
+    fixed += 3 * tile * (inputs.lag_bias is not None)
+    per_key = (4 + itemsize) * widths + itemsize * _whole(width, LANES)
+    for table in tables.listed(inputs):
+        features, tokens = table.value.shape[2:]
+        # Two buffers each for the table, its gradient, and the gradient from earlier chunks.
+        size = 2 * _whole(features * table.value.dtype.itemsize, 32)
+        if table.along == "cols":
+            per_key += size * (1 + table.learned)
+        else:
+            fixed += size * (1 + 4 * table.learned) * (blocks[0] if table.along else _whole(tokens, LANES))
+    return fixed, per_key
+
+
+def _whole(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _precision(x: Array) -> lax.Precision:
+    """Float32 products follow `jax.default_matmul_precision`, rounded up to one that Mosaic has."""
+    asked = jax.config.values["jax_default_matmul_precision"]
+    usual = x.dtype != jnp.float32 or asked in (None, "default", "bfloat16")
+    return lax.Precision.DEFAULT if usual else lax.Precision.HIGHEST

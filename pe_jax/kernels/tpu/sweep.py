@@ -1,0 +1,220 @@
+"""Walks a kernel over the tiles of a call: what the forward and backward passes share.
+
+A chunk of one KV head's keys stays in VMEM while that head's queries pass by, a block a grid step. Each
+step loops over just the tiles that its rows can see. Longer sequences take one launch a chunk, and each
+launch updates the results of the one before in place.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float, PyTree
+
+from pe_jax.kernels import masks
+from pe_jax.kernels.call import MASKED
+from pe_jax.kernels.tpu import fusion, lags, tables
+from pe_jax.kernels.tpu.plan import Inputs, Plan, Schedule
+from pe_jax.kernels.tpu.tables import LANES, Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One grid step: a block of one head's rows. Tiles are [keys, queries], and numbered within the chunk."""
+
+    plan: Plan
+    inputs: Inputs
+    spans: list[Array]
+    corner: Array  # the distance from the chunk's first key to the block's first row
+    first_lag: Array
+    starts_head: Array  # whether this is the query head's first block
+    starts_chunk: Array  # whether it is also the first query head of these keys
+    ends_chunk: Array
+
+    def columns(self, tile: Array) -> Any:
+        return pl.ds(pl.multiple_of(tile * self.plan.block_k, self.plan.block_k), self.plan.block_k)
+
+    def part(self, table: Table, tile: Array | None) -> Any:
+        """The reference to what a tile sees of a table."""
+        return (
+            table.value.at[:, self.columns(tile)]
+            if table.along == "cols" and tile is not None
+            else table.value
+        )
+
+    def read(self, some: list[Table], tile: Array | None = None) -> list[Array]:
+        return [self.part(table, tile)[...] for table in some]
+
+    def each_key_block(self, body: Callable[[Array], None]) -> None:
+        pl.loop(0, self.plan.chunk // self.plan.block_k)(body)
+
+    def each_visible_tile(self, body: Callable[[Array, bool], None]) -> None:
+        """Calls `body(tile, whether it needs a mask)`."""
+        start, stop, clear_start, clear_stop = self.spans
+        never_masked = masks.band(self.plan.options) == (None, None) and self.inputs.segments is None
+
+        @pl.loop(jnp.maximum(start, 0), jnp.minimum(stop, self.plan.chunk // self.plan.block_k))
+        def _(tile: Array) -> None:
+            if never_masked:
+                return body(tile, False)
+            clear = (clear_start <= tile) & (tile < clear_stop)
+            return lax.cond(clear, lambda: body(tile, False), lambda: body(tile, True))
+
+    def queries(self) -> Float[Array, "width queries"]:
+        """The block's queries, mapped and scaled."""
+        q = self._mapped(self.plan.query, self.inputs.query, self.inputs.q, None)
+        return (q.astype(jnp.float32) * self.plan.options.scale).astype(self.inputs.q.value.dtype)
+
+    def keys(self, tile: Array) -> Float[Array, "width keys"]:
+        return self._mapped(self.plan.key, self.inputs.key, self.inputs.k, tile).astype(
+            self.inputs.k.value.dtype
+        )
+
+    def dot(self, a: Array, b: Array, contract: tuple[int, int] = (1, 0)) -> Array:
+        numbers = ((contract[0],), (contract[1],)), ((), ())
+        return lax.dot_general(a, b, numbers, self.plan.precision, jnp.float32)
+
+    def lag_window(self, table: Table, tile: Array) -> Any:
+        """The reference to a tile's lags in `Inputs.lag_bias` or its gradient."""
+        width = self.plan.block_q + self.plan.block_k
+        start = self.corner - (tile + 1) * self.plan.block_k - self.first_lag
+        start = jnp.clip(start, 0, table.value.shape[1] - width)
+        return table.value.at[:, pl.ds(pl.multiple_of(start, LANES), width)]
+
+    def add_lag_bias(self, logits: Array, tile: Array) -> Array:
+        if self.inputs.lag_bias is None:
+            return logits
+        return logits + lags.spread(self.lag_window(self.inputs.lag_bias, tile)[...], self.plan.block_k)
+
+    def score(self, logits: Array, tile: Array, masked: bool) -> Array:
+        """Applies the score hook, then the mask."""
+        if self.plan.score is not None:
+            logits = self.plan.score.apply(self.read(self.inputs.score, tile), logits)
+        if not masked:
+            return logits
+        row = lax.broadcasted_iota(jnp.int32, logits.shape, 1) + (self.corner - tile * self.plan.block_k)
+        distance = row - lax.broadcasted_iota(jnp.int32, logits.shape, 0)
+        row_segments = col_segments = None
+        if self.inputs.segments is not None:
+            row_segments, col_segments = self.read(list(self.inputs.segments), tile)
+            col_segments = jnp.broadcast_to(col_segments.T, logits.shape)
+        # Far below even an empty row's maximum, so that a masked pair's weight is zero in every row.
+        return jnp.where(
+            masks.visible(self.plan.options, distance, row_segments, col_segments), logits, 2 * MASKED
+        )
+
+    def _mapped(
+        self, hook: fusion.Hook | None, own: list[Table], vectors: Table, tile: Array | None
+    ) -> Array:
+        x = self.part(vectors, tile)[...]
+        return x if hook is None else hook.apply(self.read(own, tile), x.astype(jnp.float32))
+
+
+def sweep(
+    kernel: Callable[..., None],
+    name: str,
+    plan: Plan,
+    schedule: Schedule,
+    inputs: Inputs,
+    extras: PyTree,
+    initial: PyTree,
+    scratch: PyTree,
+) -> PyTree:
+    """Runs `kernel(step, extras, earlier, results, scratch)` over the call, and gives the results.
+
+    `initial` holds the results of attending to no keys. `earlier` holds those of the chunks so far, or is
+    None if there is one chunk. Results along the columns belong to one chunk, so theirs cannot be read.
+    """
+    launch = functools.partial(_launch, kernel, name, plan, schedule, (inputs, extras), scratch)
+    blocks, chunks = inputs.q.value.shape[3] // plan.block_q, inputs.k.value.shape[3] // plan.chunk
+    if chunks == 1:
+        return launch(jnp.zeros(2, jnp.int32), blocks, initial, resume=False)
+
+    spans = schedule.spans.reshape(-1, blocks, 4) * plan.block_k
+    edges = jnp.arange(chunks, dtype=jnp.int32)[:, None, None] * plan.chunk
+    first, stop = masks.spans(
+        ((spans[None, ..., 0] < edges + plan.chunk) & (edges < spans[None, ..., 1])).any(1)
+    )
+
+    def one_chunk(chunk: Array, results: PyTree) -> PyTree:
+        count = jnp.maximum(stop[chunk] - first[chunk], 1)
+        return launch(jnp.stack([chunk, first[chunk]]), count, results, resume=True)
+
+    wide = tables.each(lambda t: t if t.along == "cols" else t.holding(t.value.astype(jnp.float32)), initial)
+    results = lax.fori_loop(jnp.int32(0), jnp.int32(chunks), one_chunk, wide)
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), results, initial)
+
+
+def _launch(
+    kernel: Callable[..., None],
+    name: str,
+    plan: Plan,
+    schedule: Schedule,
+    operands: tuple[Inputs, PyTree],
+    scratch: PyTree,
+    origin: Array,  # the chunk, and the first block of rows
+    count: Array | int,  # of blocks of rows
+    results: PyTree,
+    resume: bool,
+) -> PyTree:
+    batch, heads, _, length = operands[0].q.value.shape
+    kv_heads = operands[0].k.value.shape[1]
+    group, earlier = heads // kv_heads, results if resume else None
+
+    def spec(table: Table) -> pl.BlockSpec:
+        own_batch, own_heads, features, tokens = table.value.shape
+
+        def index(b: Array, kv_head: Array, member: Array, block: Array, origin: Any, *_: Any) -> tuple:
+            head = lax.div(kv_head * group + member, jnp.int32(heads // own_heads))
+            place = {"rows": origin[1] + block, "cols": origin[0], None: 0}[table.along]
+            return b if own_batch > 1 else 0, head, 0, place
+
+        size = {"rows": plan.block_q, "cols": plan.chunk, None: tokens}[table.along]
+        return pl.BlockSpec((None, None, features, size), index)
+
+    def body(origin: Any, spans: Any, shift: Any, first_lag: Any, *refs: Any) -> None:
+        structure = jax.tree.structure((operands, earlier, results))
+        (inputs, extras), *rest = jax.tree.unflatten(structure, refs[:-1])
+        b, _, member, block = map(pl.program_id, range(4))
+        row, col = origin[1] + block, origin[0] * plan.chunk
+        entry, skipped = 4 * (b * (length // plan.block_q) + row), origin[0] * (plan.chunk // plan.block_k)
+        step = Step(
+            plan,
+            inputs,
+            spans=[spans[entry + n] - skipped for n in range(4)],
+            corner=shift[b] + row * plan.block_q - col,
+            first_lag=first_lag[b],
+            starts_head=block == 0,
+            starts_chunk=(block == 0) & (member == 0),
+            ends_chunk=(block == pl.num_programs(3) - 1) & (member == group - 1),
+        )
+        kernel(step, extras, *rest, refs[-1])
+
+    arrays = [origin, *schedule, *jax.tree.leaves(operands)]
+    in_specs = [spec(table) for table in tables.listed(operands)]
+    unread = pl.BlockSpec(memory_space=pl.ANY)
+    in_specs += [unread if table.along == "cols" else spec(table) for table in tables.listed(earlier)]
+    outputs = pl.pallas_call(
+        body,
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(results)],
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1 + len(schedule),
+            grid=(batch, kv_heads, group, count),
+            in_specs=in_specs,
+            out_specs=[spec(table) for table in tables.listed(results)],
+            scratch_shapes=[scratch],
+        ),
+        input_output_aliases={len(arrays) + n: n for n in range(len(tables.listed(earlier)))},
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "arbitrary", "arbitrary"), vmem_limit_bytes=plan.vmem
+        ),
+        interpret=plan.options.interpret,
+        name=name,
+    )(*arrays, *jax.tree.leaves(earlier))
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
