@@ -1,12 +1,13 @@
 """The one attention function."""
 
-import jax
+import functools
+from typing import Any
+
 from jaxtyping import Array, Float, Int
 
 from pe_jax.encodings.base import Encoding, Params, Side
 from pe_jax.encodings.nope import NoPE
-from pe_jax.kernels import arguments, dispatch
-from pe_jax.kernels.call import Operands, Options, Result
+from pe_jax.kernels import arguments, dispatch, sharded
 
 
 def attention(
@@ -30,11 +31,14 @@ def attention(
     return_lse: bool = False,
     implementation: str | None = None,
     interpret: bool = False,
-) -> Float[Array, "B T H D_v"] | tuple[Float[Array, "B T H D_v"], Float[Array, "B T H"]]:
+) -> Any:
     """Softmax attention with a positional encoding, in memory that is linear in the length.
 
     Masks go by offset plus array index, and encodings by position. A row with nothing to attend to
     gives zeros, a log-sum-exp of -1e30, and finite gradients.
+
+    Under `jax.set_mesh`, the call is split over the Auto axes named "data" and "fsdp" (examples),
+    "tensor" (heads) and "context" (tokens, by ring attention).
 
     Args:
         q: Queries, in float32, bfloat16 or float16.
@@ -59,9 +63,9 @@ def attention(
         interpret: Runs a Pallas kernel on the CPU, slowly, for testing.
 
     Returns:
-        The output, in the dtype of `q`; with `return_lse`, the output and the log-sum-exp.
+        The output, [B, T, H, D_v] in the dtype of `q`. With `return_lse`, that and the log-sum-exp, [B, T, H].
 
-    >>> import pe_jax as pe
+    >>> import jax, pe_jax as pe
     >>> q = k = v = jax.numpy.ones((1, 16, 4, 8))
     >>> params = pe.PoPE().init(jax.random.key(0), num_heads=4, head_dim=8)
     >>> pe.attention(q, k, v, encoding=pe.PoPE(), params=params, is_causal=True).shape
@@ -87,10 +91,5 @@ def attention(
         return_lse=return_lse,
         interpret=interpret,
     )
-    out, lse = _attend(dispatch.choose(implementation, options, operands), options, operands)
+    out, lse = sharded.attend(functools.partial(dispatch.attend, implementation), options, operands)
     return out if lse is None or not return_lse else (out, lse)
-
-
-@jax.jit(static_argnums=(0, 1))
-def _attend(implementation: str, options: Options, operands: Operands) -> Result:
-    return dispatch.load(implementation).attend(options, operands)

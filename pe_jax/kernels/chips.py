@@ -12,7 +12,7 @@ class Chip(NamedTuple):
 
 def current() -> Chip:
     """The active mesh's chip, or without a mesh, the default device's."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.config.values["jax_default_device"]
     if device is None or isinstance(device, str):
         device = jax.devices(device)[0]
     return Chip({"cuda": "gpu", "rocm": "gpu"}.get(device.platform, device.platform), device.device_kind)

@@ -38,29 +38,29 @@ def attend(options: Options, operands: Operands) -> Result:
         x = jnp.moveaxis(hooks.repeat_heads(x, heads), 1, 2)
         return grouped(x.reshape(batch, kv_heads, -1, *x.shape[2:]))
 
-    def in_blocks(
-        x: Array, axis: int
-    ) -> Array:  # [groups, ..., T, ...] -> [groups, blocks, ..., block_q, ...]
+    def in_blocks(x: Array, axis: int) -> Array:  # [groups, ..., T] -> [groups, blocks, ..., block_q]
         return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, plan.block_q, *x.shape[axis + 1 :]), axis, 1)
 
     some, _ = masks.blocks(options, padded, plan.block_q, plan.block_k)
     numbers = jnp.broadcast_to(first_head + jnp.arange(heads, dtype=jnp.int32), (batch, heads))
-    out, lse = flash.attend(
-        options,
-        plan,
-        params,
-        Lanes(grouped(numbers.reshape(batch, kv_heads, -1)), by_sequence(shift)),
-        Rows(
-            *jax.tree.map(lambda x: in_blocks(by_head(x), 3), (q, rows.side)),
-            *jax.tree.map(lambda x: in_blocks(by_sequence(x), 2), (rows.positions, rows.segments)),
-            *masks.spans(by_sequence(some).any(axis=1)),
-        ),
-        Columns(
-            *(grouped(x.swapaxes(1, 2)) for x in (k, v)),
-            jax.tree.map(lambda x: by_head(x).swapaxes(2, 3), cols.side),
-            *jax.tree.map(by_sequence, (cols.positions, cols.segments)),
-        ),
+    lanes = Lanes(grouped(numbers.reshape(batch, kv_heads, -1)), by_sequence(shift))
+    start, stop = masks.spans(by_sequence(some).any(axis=1))
+    row_blocks = Rows(
+        q=in_blocks(by_head(q), 3),
+        side=jax.tree.map(lambda x: in_blocks(by_head(x), 3), rows.side),
+        positions=in_blocks(by_sequence(rows.positions), 2),
+        segments=None if rows.segments is None else in_blocks(by_sequence(rows.segments), 2),
+        start=start,
+        stop=stop,
     )
+    columns = Columns(
+        k=grouped(k.swapaxes(1, 2)),
+        v=grouped(v.swapaxes(1, 2)),
+        side=jax.tree.map(lambda x: by_head(x).swapaxes(2, 3), cols.side),
+        positions=by_sequence(cols.positions),
+        segments=None if cols.segments is None else by_sequence(cols.segments),
+    )
+    out, lse = flash.attend(options, plan, params, lanes, row_blocks, columns)
 
     def restore(x: Array) -> Array:  # [groups, blocks, lanes, R, block_q, ...] -> [B, T, H, ...]
         x = jnp.moveaxis(x, 1, 3).reshape(batch, heads, -1, *x.shape[5:])

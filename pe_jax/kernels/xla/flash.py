@@ -64,7 +64,7 @@ def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Arra
     centre = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1) - d_lse
     lse = jnp.maximum(lse, MASKED / 2)
 
-    def one_block(lanes: Lanes, cols: Columns, sums: tuple, block: tuple) -> tuple:
+    def one_block(lanes: Lanes, cols: Columns, sums: tuple, block: tuple) -> Any:
         rows, first_row, lse, centre, d_out = block
         # Keys' and values' gradients are accumulated transposed, so that only these small arrays are.
         q_t, d_out_t = lax.optimization_barrier((jnp.moveaxis(rows.q, 3, 1), jnp.moveaxis(d_out, 3, 1)))
@@ -94,7 +94,7 @@ def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Arra
 
         return _sweep(plan, rows, cols, step, (sums, _zeros((rows.q, rows.side))))
 
-    def one_group(d_params: Params, group: tuple) -> tuple:
+    def one_group(d_params: Params, group: tuple) -> Any:
         lanes, rows, cols, *by_row = group
         sums = d_params, _zeros((cols.k.mT, cols.v.mT, cols.side))
         blocks = rows, _first_rows(plan, rows), *by_row
@@ -104,9 +104,13 @@ def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Arra
     groups = lanes, rows, cols, lse, centre, d_out
     d_params, ((d_q, d_row_side), (d_k, d_v, d_col_side)) = lax.scan(one_group, _zeros(params), groups)
     d_q, d_k, d_v = (x.astype(rows.q.dtype) for x in (d_q, d_k.mT, d_v.mT))
-    no_gradient: Any = None
-    d_rows = Rows(d_q, d_row_side, *[no_gradient] * 4)
-    return d_params, None, d_rows, Columns(d_k, d_v, d_col_side, *[no_gradient] * 2)
+    no_rows, no_cols = jax.tree.map(lambda _: None, (rows, cols))  # the integers have no gradient
+    return (
+        d_params,
+        None,
+        no_rows._replace(q=d_q, side=d_row_side),
+        no_cols._replace(k=d_k, v=d_v, side=d_col_side),
+    )
 
 
 attend.defvjp(_forward, _backward)
