@@ -1,11 +1,21 @@
-"""The error that reports a mistake in the caller's input, and the wording that its messages share."""
+"""The errors that are meant for the user to read, and the wording that their messages share."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class UserError(ValueError):
     """Bad input. The command line prints the message alone and exits with status 2."""
+
+    exit_status = 2
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, through no mistake in its input. The command line exits with status 1."""
+
+    exit_status = 1
 
 
 def require(condition: object, message: str) -> None:
@@ -27,3 +37,18 @@ def require_choice(kind: str, name: object, known: Iterable[str]) -> None:
     known = list(known)
     if name not in known:
         raise unknown(kind, name, known)
+
+
+def require_positive(section: str, options: object, *names: str) -> None:
+    """Raises unless each named attribute of `options` is above zero or None."""
+    for name in names:
+        value = getattr(options, name)
+        require(value is None or value > 0, f"{section}.{name} must be positive, not {value}")
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    """Imports an optional package, or names the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"this needs {module}, from the {extra!r} extra: pip install '.[{extra}]'") from error

@@ -17,6 +17,8 @@ class Sinusoidal(Encoding):
     Attributes:
         base: The slowest frequency is nearly 1 / base.
         layout: "interleaved" alternates sines and cosines; "half" has all sines, then all cosines.
+        scale_input: Whether to multiply the embeddings by sqrt(width) first, as the paper does. Without
+            that, the sinusoids drown small initial embeddings.
 
     >>> Sinusoidal().input({}, jnp.zeros((1, 1, 4)), jnp.array([[0]])).tolist()
     [[[0.0, 1.0, 0.0, 1.0]]]
@@ -24,6 +26,7 @@ class Sinusoidal(Encoding):
 
     base: float = 10_000.0
     layout: str = "interleaved"
+    scale_input: bool = True
 
     def __post_init__(self) -> None:
         require(self.base > 0, f"Sinusoidal's base must be positive, not {self.base}")
@@ -38,4 +41,5 @@ class Sinusoidal(Encoding):
         require(width % 2 == 0, f"Sinusoidal needs an even model width, not {width}")
         cos, sin = angles.cos_sin(positions, angles.geometric(self.base, width // 2))
         table = jnp.stack([sin, cos], axis=-1 if self.layout == "interleaved" else -2)
-        return x + table.reshape(*positions.shape, width).astype(x.dtype)
+        gain = width**0.5 if self.scale_input else 1.0
+        return gain * x + table.reshape(*positions.shape, width).astype(x.dtype)

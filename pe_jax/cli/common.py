@@ -1,0 +1,82 @@
+"""The arguments and the output that commands share."""
+
+import argparse
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from pe_jax.console import stdout
+from pe_jax.errors import require
+from pe_jax.training import hosts, loading
+from pe_jax.training.config import Config
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="[CONFIG] key=value",
+        help=f"a YAML file or a preset ({', '.join(loading.presets())}), then settings such as "
+        "model.encoding=rope data.path=books/ train.steps=1000 run_dir=runs/mine",
+    )
+
+
+def single_config(arguments: argparse.Namespace) -> Config:
+    runs = loading.load(arguments.settings).runs
+    require(len(runs) == 1, f"this takes one run, not a sweep of {len(runs)}: give each swept key one value")
+    return runs[0]
+
+
+def add_hosts(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("many hosts", "Cloud TPU, Slurm and MPI are detected. Elsewhere give:")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="an address of host 0")
+    group.add_argument("--hosts", type=int, metavar="N", help="the number of processes")
+    group.add_argument("--host-index", type=int, metavar="I", help="this one's number, from 0")
+
+
+def connect(arguments: argparse.Namespace) -> None:
+    hosts.connect(arguments.coordinator, arguments.hosts, arguments.host_index)
+    if not hosts.is_leader():
+        logging.getLogger("pe_jax").setLevel(logging.ERROR)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, and nothing else, to standard output"
+    )
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(_strict(content), indent=1))
+
+
+def print_table(
+    rows: Sequence[Mapping[str, Any]], columns: Mapping[str, str], title: str | None = None
+) -> None:
+    """Prints the keys in `columns`, each with its format. Text, whose format is "", goes to the left."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for key, spec in columns.items():
+        table.add_column(key.replace("_", " "), justify="right" if spec else "left")
+    for row in rows:
+        table.add_row(
+            *("-" if row.get(key) is None else format(row[key], spec) for key, spec in columns.items())
+        )
+    if title:
+        stdout.print(title, style="bold")
+    # At its natural width, however narrow the terminal, so that no figure is ever cut.
+    stdout.size = (10_000, 25)
+    stdout.print(table, soft_wrap=False)
+
+
+def _strict(content: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(content, dict):
+        return {key: _strict(value) for key, value in content.items()}
+    if isinstance(content, list | tuple):
+        return [_strict(value) for value in content]
+    return None if isinstance(content, float) and not math.isfinite(content) else content

@@ -1,0 +1,1 @@
+"""Reading text, tokenising it, and serving the prepared result."""

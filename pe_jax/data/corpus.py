@@ -1,0 +1,121 @@
+"""Finds a corpus's files and reads its documents."""
+
+import glob
+import itertools
+import json
+import os
+import re
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from pe_jax import storage
+from pe_jax.data import text
+from pe_jax.errors import UserError, optional, require
+
+# A document is its text in pieces, so that it need not fit in memory.
+Document = Iterable[str]
+
+_STRAY = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "pydoc_data", "encodings"}
+_PIECE = re.compile(r"(?s).{1,65536}[^\n]{0,65536}\n?")
+
+
+def files(pattern: str | None) -> list[epath.Path]:
+    """The files, in order, of a file, folder or glob. None gives the source of Python's standard library."""
+    if pattern is None:
+        return _standard_library()
+    root = storage.path(pattern)
+    if root.exists():
+        matches = [root]
+    elif storage.is_local(root):
+        matches = [epath.Path(name) for name in glob.glob(str(root), recursive=True)]  # noqa: PTH207
+    else:
+        fixed = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+        matches = list(epath.Path(fixed).glob(pattern[len(fixed) + 1 :]))
+    require(matches, f"the corpus {pattern} does not exist")
+    found = {file for match in matches if match == root or not _is_stray(match) for file in _below(match)}
+    require(found, f"the corpus {pattern} holds no files")
+    return sorted(found, key=str)
+
+
+def documents(paths: Iterable[epath.Path], field: str) -> Iterator[Document]:
+    """One document for each text file, and for each record of JSON Lines or Parquet. Blank ones are skipped."""
+    for path in paths:
+        suffix = Path(re.sub(r"\.(gz|zst|zstd)$", "", path.name.lower())).suffix
+        if suffix in (".jsonl", ".ndjson", ".json", ".parquet"):
+            records = _parquet(path, field) if suffix == ".parquet" else _json_lines(path, field)
+            yield from (_PIECE.findall(record) for record in records if record.strip())
+            continue
+        pieces = (piece for block in text.blocks(path) for piece in _PIECE.findall(block))
+        head = []
+        for piece in pieces:
+            head.append(piece)
+            if piece.strip():
+                yield itertools.chain(head, pieces)
+                break
+
+
+def _json_lines(path: epath.Path, field: str) -> Iterator[str]:
+    for number, line in text.lines(path):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            raise UserError(f"{path}, line {number}: not JSON Lines, one object a line ({reason})") from None
+        yield _text_of(record, field, f"{path}, line {number}")
+
+
+def _parquet(path: epath.Path, field: str) -> Iterator[str]:
+    arrow, parquet = optional("pyarrow", "data"), optional("pyarrow.parquet", "data")
+    try:
+        with path.open("rb") as file:
+            table = parquet.ParquetFile(file)
+            names = table.schema_arrow.names
+            require(field in names, f"{path} has no column {field!r}; set data.text_field to one of {names}")
+            batches = table.iter_batches(batch_size=256, columns=[field])
+            for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield _text_of(record, field, f"{path}, row {number}")
+    except (OSError, arrow.ArrowException) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def _text_of(record: Any, field: str, where: str) -> str:
+    require(isinstance(record, dict), f"{where}: expected an object with a {field!r} field")
+    require(field in record, f"{where}: no {field!r} field; set data.text_field to one of {list(record)}")
+    content = record[field]
+    require(isinstance(content, str), f"{where}: {field!r} must be text, not {type(content).__name__}")
+    try:
+        content.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"{where}: {field!r} holds half of a surrogate pair at character {error.start}"
+        ) from None
+    return content
+
+
+def _is_stray(path: epath.Path) -> bool:
+    return path.name.startswith((".", "~$")) or path.name.lower() in _STRAY
+
+
+def _below(path: epath.Path) -> Iterator[epath.Path]:
+    if not path.is_dir():
+        yield path
+        return
+    for child in path.iterdir():
+        if not _is_stray(child):
+            yield from _below(child)
+
+
+def _standard_library() -> list[epath.Path]:
+    root = Path(sysconfig.get_path("stdlib"))
+    found = []
+    for folder, folders, names in os.walk(root):
+        folders[:] = [name for name in folders if name not in _NOT_LIBRARY and name.isidentifier()]
+        sources = (name for name in names if name.endswith(".py") and not name.startswith("_sysconfigdata"))
+        found += [epath.Path(folder, name) for name in sources]
+    require(found, f"this Python has no source files in {root}: set data.path")
+    return sorted(found, key=str)

@@ -1,0 +1,207 @@
+"""Tokenises a corpus once, in bounded memory, into a cached `Dataset`."""
+
+import dataclasses
+import hashlib
+import itertools
+import logging
+import random
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from etils import epath
+
+from pe_jax import storage
+from pe_jax.data import corpus, dataset, tokenizers
+from pe_jax.data.dataset import Dataset
+from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.errors import require, require_positive
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_VOCAB_SIZE = 1024
+_BATCH = 1 << 22  # characters that are tokenised at once
+_SAMPLE = 1 << 24  # characters, at most, that a tokenizer is learned from
+
+Labelled = Iterator[tuple[str, corpus.Document]]  # each document beside the name of its split
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    """The `data` section of a config. docs/data.md describes each key."""
+
+    path: str | None = None
+    validation_path: str | None = None
+    hold_out_every: int = 10
+    text_field: str = "text"
+    tokenizer: str = "sentencepiece"
+    vocab_size: int | None = None
+    cache_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        require_positive("data", self, "vocab_size")
+        require(self.hold_out_every >= 2, f"data.hold_out_every must be 2 or more, not {self.hold_out_every}")
+        require(self.path != "", "data.path is empty; leave it out to train on Python's standard library")
+
+
+def vocab_size(config: DataConfig) -> int:
+    """The size of the vocabulary, found without reading the corpus."""
+    if config.vocab_size is not None:
+        return config.vocab_size
+    if _is_prepared(config.path):
+        return prepare(config).tokenizer.vocab_size
+    if config.tokenizer == "sentencepiece":
+        return _DEFAULT_VOCAB_SIZE
+    return tokenizers.supplied(config.tokenizer).vocab_size
+
+
+def prepare(config: DataConfig) -> Dataset:
+    """The corpus as the splits "train" and "validation". The work is done only if the cache lacks it."""
+    if config.path is not None and _is_prepared(config.path):
+        for key in ("validation_path", "hold_out_every", "text_field", "tokenizer"):
+            unset = getattr(config, key) == getattr(DataConfig, key)
+            require(unset, f"data.{key} cannot apply: {config.path} is prepared already")
+        prepared = Dataset(storage.path(config.path))
+        _check_vocab_size(config, prepared.tokenizer)
+        return prepared
+
+    files = corpus.files(config.path)
+    held_out = [] if config.validation_path is None else corpus.files(config.validation_path)
+    require(not set(files) & set(held_out), "data.path and data.validation_path share files")
+
+    def documents() -> Labelled:
+        if not held_out:
+            return _split(config, files)
+        return itertools.chain(_label(config, files, "train"), _label(config, held_out, "validation"))
+
+    if config.tokenizer != "sentencepiece":
+        tokenizer = tokenizers.supplied(config.tokenizer)
+        _check_vocab_size(config, tokenizer)
+        return _cached(config, (files, held_out), tokenizer.content, lambda: tokenizer, documents)
+
+    def learn() -> Tokenizer:
+        return tokenizers.SentencePiece.train(_sample(documents()), vocab_size(config))
+
+    return _cached(config, (files, held_out), vocab_size(config), learn, documents)
+
+
+def prepare_held_out(config: DataConfig, tokenizer: Tokenizer) -> Dataset:
+    """The whole corpus as the split "validation", to evaluate a model that has this tokenizer."""
+    if _is_prepared(config.path):
+        prepared = Dataset(storage.path(config.path or ""))
+        same = prepared.tokenizer.content == tokenizer.content
+        require(same, f"{config.path} was prepared with another tokenizer than the model's")
+        return prepared
+    files = corpus.files(config.path)
+    return _cached(config, ([], files), tokenizer.content, lambda: tokenizer, lambda: _label(config, files))
+
+
+def _is_prepared(path: str | None) -> bool:
+    return path is not None and dataset.exists(storage.path(path))
+
+
+def _check_vocab_size(config: DataConfig, tokenizer: Tokenizer) -> None:
+    require(
+        config.vocab_size in (None, tokenizer.vocab_size),
+        f"data.vocab_size is {config.vocab_size}, but the tokenizer has {tokenizer.vocab_size} tokens",
+    )
+
+
+def _cached(
+    config: DataConfig,
+    sources: tuple[list[epath.Path], ...],
+    tokenizer_identity: object,
+    make_tokenizer: Callable[[], Tokenizer],
+    documents: Callable[[], Labelled],
+) -> Dataset:
+    stamps = [[_stamp(file) for file in files] for files in sources]
+    recipe = dataset.FORMAT, stamps, config.hold_out_every, config.text_field, tokenizer_identity
+    cache = storage.path(config.cache_dir or storage.cache() / "data")
+    folder = cache / hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
+    if not dataset.exists(folder):
+        log.info("Tokenising %s into %s", config.path or "Python's standard library", folder)
+        tokenizer = make_tokenizer()
+        with dataset.create(folder, tokenizer) as writer:
+            _write(writer, tokenizer, documents())
+    return Dataset(folder)
+
+
+def _stamp(file: epath.Path) -> tuple:
+    """What changes when a file does."""
+    if not storage.is_local(file):
+        return str(file), file.stat().length, file.stat().mtime
+    status = Path(file).stat()
+    return str(file.resolve()), status.st_size, status.st_mtime_ns
+
+
+def _label(config: DataConfig, files: list[epath.Path], split: str = "validation") -> Labelled:
+    documents = corpus.documents(files, config.text_field)
+    first = next(documents, None)
+    require(
+        first is not None,
+        f"the corpus is empty: there is no text in {files[0]}{' or beside it' * (len(files) > 1)}",
+    )
+    return ((split, document) for document in itertools.chain([first or ()], documents))
+
+
+def _split(config: DataConfig, files: list[epath.Path]) -> Labelled:
+    """Holds out the second document and every nth after it, or the end of a document that is alone."""
+    every = config.hold_out_every
+    if len(list(itertools.islice(_label(config, files), 2))) > 1:
+        for index, (_, document) in enumerate(_label(config, files)):
+            yield "validation" if index % every == 1 else "train", document
+        return
+
+    def pieces() -> Iterator[tuple[int, str]]:  # each beside the characters that precede it
+        start = 0
+        for piece in next(_label(config, files))[1]:
+            yield start, piece
+            start += len(piece)
+
+    length = sum(len(piece) for _, piece in pieces())
+    cut = length - length // every
+    yield "train", (piece[: cut - start] for start, piece in pieces() if start < cut)
+    yield (
+        "validation",
+        (piece[max(cut - start, 0) :] for start, piece in pieces() if start + len(piece) > cut),
+    )
+
+
+def _sample(documents: Labelled) -> list[str]:
+    """An even random sample of the training text: whenever it outgrows its limit, half is dropped."""
+    rng, kept, size, share = random.Random(0), [], 0, 1.0
+    for piece in (piece for split, document in documents if split == "train" for piece in document):
+        if (lot := rng.random()) < share:
+            kept.append((lot, piece))
+            size += len(piece)
+        if size > _SAMPLE:
+            share /= 2
+            kept = [(lot, piece) for lot, piece in kept if lot < share]
+            size = sum(len(piece) for _, piece in kept)
+    return [piece for _, piece in kept]
+
+
+def _write(writer: dataset.Writer, tokenizer: Tokenizer, documents: Labelled) -> None:
+    pieces = (
+        (split, index == 0, piece) for split, document in documents for index, piece in enumerate(document)
+    )
+    separator = np.array([tokenizer.separator])
+    for batch in _batches(pieces):
+        encoded = tokenizer.encode_batch([piece for _, _, piece in batch])
+        for (split, is_first, _), tokens in zip(batch, encoded, strict=True):
+            if is_first:
+                writer.start_record(split)
+                writer.extend_record(split, tokens=separator)
+            writer.extend_record(split, tokens=tokens)
+
+
+def _batches(pieces: Iterator[tuple[str, bool, str]]) -> Iterator[list[tuple[str, bool, str]]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece[2])
+        if size >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

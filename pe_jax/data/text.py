@@ -1,0 +1,96 @@
+"""The one way to open a user's text file: compressed or not, and however an editor saved it."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from pe_jax.errors import UserError, optional, require
+
+_BLOCK = 1 << 16  # characters; a block then runs on to the end of its line
+_LONGEST_LINE = 1 << 28
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+# Windows-1252, which is Latin-1 but for some punctuation in place of control codes that no text uses.
+_WINDOWS = {code: bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(0x80, 0xA0)}
+
+
+def read(path: epath.Path) -> str:
+    """The whole text. See `blocks`."""
+    return "".join(blocks(path))
+
+
+def lines(path: epath.Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, without its line end, beside its number. See `blocks`."""
+    every = (line for block in blocks(path) for line in block.removesuffix("\n").split("\n"))
+    return ((number, line) for number, line in enumerate(every, 1) if line.strip())
+
+
+def blocks(path: epath.Path) -> Iterator[str]:
+    """The text in runs of whole lines, in bounded memory.
+
+    Gzip and zstd are known by their content. UTF-16 is decoded, a byte-order mark is dropped, CRLF and CR
+    become LF, and a line that is not valid UTF-8 is read as Latin-1.
+    """
+    try:
+        with contextlib.ExitStack() as stack:
+            raw = _decompressed(path, stack)
+            encoding = _encoding(raw.peek(4096))
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+            stream = stack.enter_context(io.TextIOWrapper(raw, encoding, errors))
+            while block := stream.read(_BLOCK) + stream.readline(_LONGEST_LINE):
+                require(len(block) < _LONGEST_LINE, f"{path} has a line of over {_LONGEST_LINE:,} characters")
+                require("\0" not in block, f"{path} is not text: it holds NUL bytes")
+                yield "\n".join(map(_repaired, block.split("\n"))) if _undecoded(block) else block
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def _decompressed(path: epath.Path, stack: contextlib.ExitStack) -> io.BufferedReader:
+    file: Any = stack.enter_context(path.open("rb"))
+    magic = file.read(4)
+    file.seek(0)
+    if magic.startswith(b"\x1f\x8b"):
+        file = stack.enter_context(gzip.GzipFile(fileobj=file))
+    elif magic == b"\x28\xb5\x2f\xfd":
+        file = stack.enter_context(_unzstd(file))
+    return io.BufferedReader(file)
+
+
+@contextlib.contextmanager
+def _unzstd(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    zstd = optional("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "data")
+    try:
+        with zstd.ZstdFile(file) as stream:
+            yield stream
+    except zstd.ZstdError as error:
+        raise OSError(error) from None
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a mark, UTF-16 shows as zeros in every second byte.
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 100:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8-sig"
+
+
+def _undecoded(text: str) -> bool:
+    return not text.isascii() and _UNDECODED.search(text) is not None
+
+
+def _repaired(line: str) -> str:
+    if not _undecoded(line):
+        return line
+    return line.encode("utf-8", "surrogateescape").decode("latin-1").translate(_WINDOWS)

@@ -1,0 +1,213 @@
+"""Tokenizers behind one interface: bytes, SentencePiece and Hugging Face's."""
+
+import abc
+import functools
+import io
+import logging
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import sentencepiece
+from etils import epath
+from jaxtyping import Int
+
+from pe_jax import storage
+from pe_jax.errors import UserError, optional, require
+
+log = logging.getLogger(__name__)
+
+Tokens = Int[np.ndarray, "length"]
+
+_SPACE = "\u2581"  # how SentencePiece writes a space
+_PROBE = "  Two  spaces,\ta tab,\n\n\ufb01 \u00e9 \u4e2d \U0001f600 \n"
+
+
+class Tokenizer(abc.ABC):
+    """Text to token numbers and back. `separator` opens every document, and so also ends the one before."""
+
+    filename: str  # what it is called in a run or a prepared set
+    vocab_size: int
+    separator: int
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+
+    @abc.abstractmethod
+    def encode_batch(self, texts: list[str]) -> list[Tokens]:
+        """The tokens of each text, with no special ones added, computed in parallel."""
+
+    @abc.abstractmethod
+    def decode(self, tokens: Sequence[int] | Tokens) -> str:
+        """The text of the tokens. Separators give nothing."""
+
+    @property
+    @abc.abstractmethod
+    def byte_lengths(self) -> Int[np.ndarray, "vocab_size"]:
+        """How many bytes of UTF-8 each token stands for."""
+
+    def encode(self, text: str) -> Tokens:
+        return self.encode_batch([text])[0]
+
+    def save(self, folder: epath.Path) -> None:
+        storage.write(folder / self.filename, self.content)
+
+
+class Bytes(Tokenizer):
+    """One token for each byte of UTF-8."""
+
+    filename, vocab_size, separator = "tokenizer.bytes", 257, 256
+
+    def __init__(
+        self, content: bytes = b"One token for each byte of UTF-8; 256 separates documents.\n"
+    ) -> None:
+        super().__init__(content)
+
+    def encode_batch(self, texts: list[str]) -> list[Tokens]:
+        return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
+
+    def decode(self, tokens: Sequence[int] | Tokens) -> str:
+        return bytes(int(token) for token in tokens if token != self.separator).decode(errors="replace")
+
+    @property
+    def byte_lengths(self) -> np.ndarray:
+        return (np.arange(self.vocab_size) != self.separator).astype(np.int32)
+
+
+class SentencePiece(Tokenizer):
+    """A SentencePiece model. One from `train` loses nothing of any text."""
+
+    filename = "tokenizer.model"
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=content)
+        self.vocab_size = len(model)
+        self.separator = model.bos_id() if model.bos_id() >= 0 else model.eos_id()
+        require(
+            self.separator >= 0, "the SentencePiece model needs a <s> or </s> token to separate documents"
+        )
+        self._literal_space = np.array([model.piece_to_id(f"<0x{b:02X}>") for b in _SPACE.encode()], np.int32)
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "SentencePiece":
+        """Learns byte-pair merges from `texts`, with the settings that make them lossless."""
+        model = io.BytesIO()
+        # The trainer silently drops a long input, so it gets them in parts.
+        parts = (part for text in texts for part in re.findall(r"(?s).{1,800}[^\n]{0,200}", text))
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=parts,
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=vocab_size,
+                normalization_rule_name="identity",
+                remove_extra_whitespaces=False,
+                add_dummy_prefix=False,
+                allow_whitespace_only_pieces=True,
+                byte_fallback=True,
+                eos_id=-1,
+                minloglevel=2,
+            )
+        except (RuntimeError, ValueError) as error:
+            reason = str(error).rpartition("] ")[2].partition(" Increase")[0]
+            raise UserError(
+                f"cannot learn data.vocab_size={vocab_size} tokens from this corpus ({reason}); "
+                "change that, or set data.tokenizer=bytes"
+            ) from None
+        return cls(model.getvalue())
+
+    def encode_batch(self, texts: list[str]) -> list[Tokens]:
+        # The model would read its own space symbol as a space, so that symbol is spelled in bytes.
+        pieces = [text.split(_SPACE) for text in texts]
+        encoded = iter(self._model.encode([piece for text in pieces for piece in text], return_type="numpy"))
+        joined = ([x for _ in text for x in (self._literal_space, next(encoded))][1:] for text in pieces)
+        return [np.concatenate(parts).astype(np.int32) for parts in joined]
+
+    def decode(self, tokens: Sequence[int] | Tokens) -> str:
+        return self._model.decode([int(token) for token in tokens])
+
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray:
+        def length(token: int) -> int:
+            if self._model.is_byte(token) or self._model.is_unknown(token):
+                return 1
+            piece = "" if self._model.is_control(token) else self._model.id_to_piece(token)
+            return len(piece.replace(_SPACE, " ").encode())
+
+        return np.array([length(token) for token in range(self.vocab_size)], np.int32)
+
+
+class HuggingFace(Tokenizer):
+    """A `tokenizer.json`, such as GPT-2's."""
+
+    filename = "tokenizer.json"
+    _SEPARATORS = ("<|endoftext|>", "<|begin_of_text|>", "<s>", "<bos>", "[CLS]", "</s>", "<eos>")
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._model = model = optional("tokenizers", "hf").Tokenizer.from_str(content.decode())
+        model.no_truncation()
+        model.no_padding()
+        model.encode_special_tokens = True  # in a text, "<|endoftext|>" is text
+        self.vocab_size = model.get_vocab_size()
+        found = [token for token in map(model.token_to_id, self._SEPARATORS) if token is not None]
+        require(found, f"the tokenizer needs one of {', '.join(self._SEPARATORS)} to separate documents")
+        self.separator = found[0]
+
+    def encode_batch(self, texts: list[str]) -> list[Tokens]:
+        return [
+            np.array(e.ids, np.int32) for e in self._model.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+    def decode(self, tokens: Sequence[int] | Tokens) -> str:
+        return self._model.decode([int(token) for token in tokens])
+
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray:
+        byte_level = "ByteLevel" in str(self._model.decoder)  # where one character of a piece is one byte
+        special = {token for token, added in self._model.get_added_tokens_decoder().items() if added.special}
+
+        def length(token: int) -> int:
+            piece = "" if token in special else self._model.id_to_token(token) or ""
+            if byte_level:
+                return len(piece)
+            return 1 if re.fullmatch("<0x..>", piece) else len(piece.replace(_SPACE, " ").encode())
+
+        return np.array([length(token) for token in range(self.vocab_size)], np.int32)
+
+
+def supplied(name: str) -> Tokenizer:
+    """The tokenizer that `name` stands for: "bytes", `hf:NAME`, a file, or a folder that holds one."""
+    if name == "bytes":
+        return Bytes()
+    if name.startswith("hf:"):
+        hub = optional("huggingface_hub", "hf")
+        try:
+            name = hub.hf_hub_download(name.removeprefix("hf:"), HuggingFace.filename)
+        except Exception as error:  # the hub's errors share no base class with those of its HTTP client
+            raise UserError(f"cannot fetch the tokenizer {name}: {str(error).splitlines()[0]}") from None
+    path = storage.path(name)
+    require(path.exists(), f"the tokenizer {name} is not sentencepiece, bytes, hf:NAME or an existing file")
+    kind = {".json": HuggingFace, ".bytes": Bytes}.get(path.suffix.lower(), SentencePiece)
+    tokenizer = stored(path) if path.is_dir() else _read(kind, path)
+    if tokenizer.decode(tokenizer.encode(_PROBE)) != _PROBE:
+        log.warning("The tokenizer %s changes some text, so bits per byte are approximate.", name)
+    return tokenizer
+
+
+def stored(folder: epath.Path) -> Tokenizer:
+    """The tokenizer that was saved in `folder`."""
+    for kind in Tokenizer.__subclasses__():
+        if (folder / kind.filename).exists():
+            return _read(kind, folder / kind.filename)
+    raise UserError(f"{folder} holds no tokenizer")
+
+
+def _read(kind: type[Tokenizer], path: epath.Path) -> Tokenizer:
+    try:
+        return kind(path.read_bytes())
+    except UserError:
+        raise
+    except Exception as error:  # `tokenizers` raises the base class itself
+        raise UserError(f"{path} is not a {kind.__name__} tokenizer: {error}") from None

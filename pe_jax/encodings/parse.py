@@ -1,0 +1,100 @@
+"""Encodings as text, for configs and the command line: `rope(base=5e5)`, `t5+rope`, `my_pe.py:Damped`."""
+
+import ast
+import dataclasses
+import functools
+import hashlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pe_jax import values
+from pe_jax.encodings import ENCODINGS
+from pe_jax.encodings.base import Encoding
+from pe_jax.encodings.compose import Compose
+from pe_jax.errors import UserError, require, unknown
+
+_PART = re.compile(r"(?:(?P<file>.+\.py):)?(?P<name>[\w-]+)\s*(?:\((?P<options>.*)\))?", re.DOTALL)
+
+
+def parse(text: str) -> Encoding:
+    """The encoding that `text` describes. If it names a Python file, that file is imported.
+
+    >>> parse("PoPE(base=5e5, phase_init=uniform)")
+    PoPE(base=500000.0, phase_init='uniform')
+    """
+    parts = [_build(part) for part in _parts(text)]
+    return parts[0] if len(parts) == 1 else Compose(*parts)
+
+
+def files(text: str) -> list[str]:
+    """The Python files that `parse(text)` would import."""
+    return [part["file"] for part in _parts(text) if part["file"]]
+
+
+def canonical(text: str) -> str:
+    """`text` with lower-case built-in names and absolute paths, so that it means the same from anywhere."""
+
+    def one(part: re.Match) -> str:
+        name = (
+            f"{Path(part['file']).expanduser().resolve()}:{part['name']}"
+            if part["file"]
+            else part["name"].lower()
+        )
+        options = ", ".join(f"{key}={value}" for key, value in _options(part).items())
+        return f"{name}({options})" if options else name
+
+    return "+".join(map(one, _parts(text)))
+
+
+def _parts(text: str) -> list[re.Match]:
+    matches = [_PART.fullmatch(part) for part in values.split(text, "+")]
+    require(
+        all(matches), f"cannot read the encoding {text!r}; write name, name(option=value) or file.py:Class"
+    )
+    return [match for match in matches if match]
+
+
+def _options(part: re.Match) -> dict[str, str]:
+    pairs = [option.partition("=") for option in values.split(part["options"] or "") if option]
+    require(all(equals for _, equals, _ in pairs), f"write the options of {part[0]!r} as name=value")
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def _build(part: re.Match) -> Encoding:
+    name = part["name"]
+    if part["file"]:
+        members = vars(_import(Path(part["file"]).expanduser().resolve())).items()
+        known = {key: cls for key, cls in members if isinstance(cls, type) and issubclass(cls, Encoding)}
+    else:
+        name, known = name.lower(), ENCODINGS
+    if name not in known:
+        raise unknown("encoding", name, known)
+    cls = known[name]
+    require(
+        vars(cls).get("__annotations__", {}).keys() <= {field.name for field in dataclasses.fields(cls)}
+        or "__dataclass_fields__" in vars(cls),
+        f"{name} has options, so it needs the decorator @dataclasses.dataclass(frozen=True)",
+    )
+    return values.build(cls, {key: _literal(value) for key, value in _options(part).items()}, f"{name}.")
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+@functools.cache
+def _import(path: Path) -> ModuleType:
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"the encoding's file {path} does not exist")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look their module up
+    spec.loader.exec_module(module)
+    return module

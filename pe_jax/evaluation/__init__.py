@@ -1,0 +1,1 @@
+"""Measurements of trained models, and their tables and plots."""

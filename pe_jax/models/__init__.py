@@ -1,0 +1,1 @@
+"""Flax NNX blocks and models, and the table that shards them."""

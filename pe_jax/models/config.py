@@ -1,0 +1,102 @@
+"""The shape of a model."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from pe_jax import values
+from pe_jax.encodings import parse
+from pe_jax.encodings.base import Encoding
+from pe_jax.errors import require, require_choice, require_positive
+from pe_jax.kernels.dispatch import IMPLEMENTATIONS
+
+
+class LayerKind(NamedTuple):
+    """What may differ from one layer to the next."""
+
+    encoding: Encoding
+    window: int | None
+
+
+def _encodings(kind: Any, value: Any, key: str) -> str:
+    require(
+        isinstance(value, str) or (isinstance(value, list) and all(isinstance(v, str) for v in value)),
+        f"{key} is text such as 'rope(base=5e5)', or a list of such, not {value!r}",
+    )
+    # YAML splits a list at the commas between an encoding's options too. Joining mends that.
+    return ", ".join(map(parse.canonical, values.split(value if isinstance(value, str) else ",".join(value))))
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    """The `model` section of a config. docs/training.md describes each key."""
+
+    encoding: str = dataclasses.field(default="pope", metadata={"convert": _encodings})
+    window: tuple[int | None, ...] = (None,)
+    layers: int = 4
+    width: int = 128
+    heads: int = 4
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    mlp: str = "gelu"
+    mlp_width: int | None = None
+    norm: str = "rms"
+    norm_epsilon: float = 1e-6
+    bias: bool = False
+    dropout: float = 0.0
+    tie_embeddings: bool = True
+    dtype: str = "float32"
+    remat: bool = False
+    attention: str | None = None
+
+    def __post_init__(self) -> None:
+        sizes = "layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "norm_epsilon"
+        require_positive("model", self, *sizes)
+        require_choice("model.mlp", self.mlp, ("gelu", "swiglu"))
+        require_choice("model.norm", self.norm, ("rms", "layer"))
+        require_choice("model.dtype", self.dtype, ("float32", "bfloat16"))
+        require_choice("model.attention", self.attention or "xla", IMPLEMENTATIONS)
+        require(0 <= self.dropout < 1, f"model.dropout must be in [0, 1), not {self.dropout}")
+        require(
+            self.head_dim or self.width % self.heads == 0,
+            f"model.width={self.width} is not a multiple of model.heads={self.heads}",
+        )
+        require(
+            self.heads % self.num_kv_heads == 0,
+            f"model.heads={self.heads} is not a multiple of model.kv_heads={self.kv_heads}",
+        )
+        require(
+            self.window and all(window is None or window > 0 for window in self.window),
+            f"model.window must be positive or null, not {list(self.window)}",
+        )
+        for name, count in (("encoding", len(values.split(self.encoding))), ("window", len(self.window))):
+            require(
+                self.layers % count == 0,
+                f"model.{name} repeats every {count} layers, which does not divide model.layers={self.layers}",
+            )
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def hidden_width(self) -> int:
+        """By default both kinds of MLP have about 8 x width^2 weights."""
+        return self.mlp_width or (4 * self.width if self.mlp == "gelu" else -(-self.width // 24) * 64)
+
+    @property
+    def code_files(self) -> list[str]:
+        """The Python files that `pattern` imports."""
+        return sorted({file for text in values.split(self.encoding) for file in parse.files(text)})
+
+    def pattern(self, length: int) -> tuple[LayerKind, ...]:
+        """The shortest run of layers that the model repeats, for sequences of `length` tokens."""
+        encodings = [parse.parse(text).at_length(length) for text in values.split(self.encoding)]
+        kinds = tuple(
+            LayerKind(encodings[layer % len(encodings)], self.window[layer % len(self.window)])
+            for layer in range(self.layers)
+        )
+        return next(kinds[:n] for n in range(1, self.layers + 1) if kinds[:n] * (self.layers // n) == kinds)

@@ -1,0 +1,125 @@
+"""The mesh, and the one table that says how every array is laid out on it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, PyTree
+
+from pe_jax.errors import require, require_positive
+from pe_jax.kernels.sharded import BATCH, CONTEXT, DATA, FSDP, TENSOR
+from pe_jax.models.weights import is_matrix
+
+# A rule covers an array's last axes. Whatever is not listed, such as a norm or an encoding's
+# parameters, is replicated.
+RULES = {
+    # Weights, by the name of their module. The optimiser's moments follow them.
+    "embed": P(TENSOR, FSDP),
+    "unembed": P(TENSOR, FSDP),
+    "query": P(FSDP, TENSOR),
+    "key": P(FSDP, TENSOR),
+    "value": P(FSDP, TENSOR),
+    "out": P(TENSOR, FSDP),
+    "gate": P(FSDP, TENSOR),
+    "up": P(FSDP, TENSOR),
+    "down": P(TENSOR, FSDP),
+    # Activations, and the embedding table while it is in use.
+    "tokens": P(BATCH, CONTEXT),
+    "residual": P(BATCH, CONTEXT, None),
+    "features": P(BATCH, CONTEXT, TENSOR),
+    "vocabulary": P(TENSOR, None),
+    "everywhere": P(),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshConfig:
+    """The `mesh` section of a config: how many ways each kind of parallelism splits the work.
+
+    One axis may be -1, to take the devices that the others leave. If none is, `data` does.
+    """
+
+    data: int = -1
+    fsdp: int = 1
+    context: int = 1
+    tensor: int = 1
+
+    def __post_init__(self) -> None:
+        fixed = [axis for axis, size in dataclasses.asdict(self).items() if size != -1]
+        require_positive("mesh", self, *fixed)
+        require(len({DATA, *fixed}) >= 3, "only one of mesh.fsdp, mesh.context and mesh.tensor can be -1")
+
+
+def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh of Auto axes over `devices`, or over all of them. The axes that talk most are innermost."""
+    devices = jax.devices() if devices is None else devices
+    sizes = dataclasses.asdict(config)
+    free = [axis for axis, size in sizes.items() if size == -1]
+    sizes |= dict.fromkeys(free, 1)
+    if free:
+        sizes[free[-1]] = max(len(devices) // math.prod(sizes.values()), 1)
+    require(
+        math.prod(sizes.values()) == len(devices),
+        f"the mesh {describe(sizes)} needs {math.prod(sizes.values())} devices, and there are {len(devices)}",
+    )
+    shape, slices = tuple(sizes.values()), len({getattr(device, "slice_index", 0) for device in devices})
+    if devices[0].platform == "tpu" and slices > 1:  # only data parallelism crosses the slower network
+        require(shape[0] % slices == 0, f"mesh.data must be a multiple of the {slices} TPU slices")
+        grid = mesh_utils.create_hybrid_device_mesh(
+            (shape[0] // slices, *shape[1:]), (slices, 1, 1, 1), devices
+        )
+    else:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def describe(sizes: Any) -> str:
+    """A mesh's shape, such as "fsdp 64 x tensor 4"."""
+    return " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1) or "data 1"
+
+
+def ways(*axes: str) -> int:
+    """How many ways the active mesh splits an array over these axes."""
+    shape = jax.sharding.get_abstract_mesh().shape
+    return math.prod(shape.get(axis, 1) for axis in axes)
+
+
+def constrain(x: Array, rule: str) -> Array:
+    """Lays an activation out by the named rule, if there is an active mesh to lay it out on."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1 or not set(mesh.auto_axes) >= {*BATCH, CONTEXT, TENSOR}:
+        return x
+    return jax.lax.with_sharding_constraint(x, _fit(RULES[rule], x.shape, mesh))
+
+
+def placed(state: PyTree, mesh: Mesh) -> PyTree[jax.ShapeDtypeStruct]:
+    """The shape and sharding of each array in a dict of weights, or in a tree of such dicts."""
+
+    def place(path: tuple, leaf: Any) -> jax.ShapeDtypeStruct:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        rule = RULES.get(name.split(".")[-2], P()) if is_matrix(name) else P()
+        layout = NamedSharding(mesh, _fit(rule, leaf.shape, mesh))
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout)
+
+    return jax.tree.map_with_path(place, state)
+
+
+def of_batch(shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
+    """The sharding of one array of a batch, whose leading axes are examples and then tokens."""
+    return NamedSharding(mesh, _fit(P(*RULES["tokens"][: len(shape)]), shape[:2], mesh))
+
+
+def _fit(rule: P, shape: tuple[int, ...], mesh: Any) -> P:
+    """The rule for an array of this shape, less the splits that do not divide it."""
+
+    def divides(axes: str | tuple[str, ...] | None, size: int) -> bool:
+        names = (axes,) if isinstance(axes, str) else axes or ()
+        return size % math.prod(mesh.shape[name] for name in names) == 0
+
+    padded = (*[None] * (len(shape) - len(rule)), *rule)
+    return P(*(axes if divides(axes, size) else None for axes, size in zip(padded, shape, strict=True)))

@@ -1,0 +1,3 @@
+# RoPE against PoPE: trained at 128 tokens, scored up to 1,280. A few minutes on two cores.
+sweep:
+  model.encoding: [rope, pope]

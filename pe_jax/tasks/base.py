@@ -1,0 +1,74 @@
+"""What the training loop needs to know about a problem."""
+
+import abc
+import dataclasses
+import functools
+from typing import Any, ClassVar, Protocol
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from pe_jax.data import prepare
+from pe_jax.data.dataset import Dataset
+from pe_jax.data.prepare import DataConfig
+from pe_jax.models.config import ModelConfig
+
+Example = dict[str, np.ndarray]
+Batch = dict[str, Array]
+
+
+class Model(Protocol):
+    """An NNX module, of which the loop asks only this."""
+
+    def project(self) -> None:
+        """Moves constrained parameters back into range."""
+
+    def flops_per_token(self, length: int) -> float:
+        """The cost of a forward pass."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskConfig:
+    """The `task` section of a config. Each task extends it with its own options."""
+
+    name: str = "language"
+
+
+class Task(abc.ABC):
+    """Examples, a model with its head, and a loss.
+
+    Only `dataset`, `size` and `example` may touch the corpus, so that a run can be planned without it.
+    """
+
+    Config: ClassVar[type[TaskConfig]] = TaskConfig
+    evaluations: ClassVar[tuple[str, ...]] = ()  # names from `evaluation.schedule`
+
+    def __init__(self, config: Any, data: DataConfig, length: int) -> None:
+        self.config, self.data, self.length = config, data, length
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        return prepare.prepare(self.data)
+
+    @abc.abstractmethod
+    def size(self, split: str) -> int:
+        """The examples in one epoch."""
+
+    @abc.abstractmethod
+    def example(self, split: str, index: int, key: np.random.Generator) -> Example:
+        """One example. `key` is seeded by the run's seed and the example's place in the run."""
+
+    @abc.abstractmethod
+    def example_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes and dtypes of every example."""
+
+    @abc.abstractmethod
+    def model(self, config: ModelConfig, key: PRNGKeyArray) -> Model:
+        """A new model."""
+
+    @abc.abstractmethod
+    def loss(
+        self, model: Any, batch: Batch, key: PRNGKeyArray | None
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The batch's summed loss, and the weight that it is to be divided by."""

@@ -1,0 +1,61 @@
+"""Next-token prediction on packed documents."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from pe_jax.data import prepare
+from pe_jax.errors import require
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.language import LanguageModel
+from pe_jax.tasks.base import Batch, Example, Task, TaskConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class LanguageConfig(TaskConfig):
+    isolate_documents: bool = True  # whether attention stops, and positions restart, at a document's start
+
+
+class Language(Task):
+    """Cuts the stream of documents into windows, so that every token is a target once an epoch.
+
+    A document's last target is the separator, so the model learns where documents end. It is never asked
+    to predict one document's text from another's.
+    """
+
+    Config = LanguageConfig
+    evaluations = ("length",)
+
+    def size(self, split: str) -> int:
+        count = len(self.dataset.splits[split].tokens)
+        require(
+            count > self.length,
+            f"the {split} split has {count} tokens, too few for train.length={self.length}",
+        )
+        return (count - 1) // self.length
+
+    def example(self, split: str, index: int, key: np.random.Generator) -> Example:
+        start = index * self.length
+        window = np.array(self.dataset.splits[split].tokens[start : start + self.length + 1], np.int32)
+        example = {"tokens": window[:-1], "targets": window[1:]}
+        if self.config.isolate_documents:
+            example["segment_ids"] = 1 + np.cumsum(
+                window[:-1] == self.dataset.tokenizer.separator, dtype=np.int32
+            )
+        return example
+
+    def example_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        names = (
+            ["tokens", "targets", "segment_ids"] if self.config.isolate_documents else ["tokens", "targets"]
+        )
+        return dict.fromkeys(names, jax.ShapeDtypeStruct((self.length,), jnp.int32))
+
+    def model(self, config: ModelConfig, key: PRNGKeyArray) -> LanguageModel:
+        return LanguageModel(config, prepare.vocab_size(self.data), self.length, key)
+
+    def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
+        hidden = model.decoder(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)
+        return model.losses(hidden, batch["targets"]).sum(), jnp.float32(batch["targets"].size)

@@ -1,0 +1,104 @@
+"""A run's settings: typed sections whose defaults live here and beside the code that reads them."""
+
+import dataclasses
+from typing import Any
+
+from pe_jax import values
+from pe_jax.data.prepare import DataConfig
+from pe_jax.errors import require, require_choice, require_positive
+from pe_jax.evaluation.schedule import EvalConfig
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.sharding import MeshConfig
+from pe_jax.tasks import TASKS
+from pe_jax.tasks.base import Task, TaskConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig:
+    """The `train` section of a config. docs/training.md describes each key."""
+
+    steps: int = 600
+    batch_size: int = 16
+    length: int = 128
+    accumulate: int = 1
+    learning_rate: float = 3e-3
+    warmup_steps: int = 60
+    decay_to: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    weight_decay: float = 0.01
+    clip: float | None = 1.0
+    log_every: int = 10
+    checkpoint_every: int = 200
+    keep_checkpoints: int = 2
+    keep_every: int | None = None
+    tensorboard: bool = False
+    profile: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive(
+            "train", self, "steps", "batch_size", "length", "accumulate", "learning_rate", "clip"
+        )
+        require_positive("train", self, "log_every", "checkpoint_every", "keep_checkpoints", "keep_every")
+        for name in ("warmup_steps", "weight_decay"):
+            require(getattr(self, name) >= 0, f"train.{name} cannot be negative")
+        for name in ("beta1", "beta2"):
+            require(
+                0 <= getattr(self, name) < 1, f"train.{name} must be in [0, 1), not {getattr(self, name)}"
+            )
+        require(0 <= self.decay_to <= 1, f"train.decay_to must be in [0, 1], not {self.decay_to}")
+        require(
+            self.batch_size % self.accumulate == 0,
+            f"train.batch_size={self.batch_size} is not a multiple of train.accumulate={self.accumulate}",
+        )
+        require(
+            (self.keep_every or 0) % self.checkpoint_every == 0,
+            f"train.keep_every={self.keep_every} is not a multiple of train.checkpoint_every",
+        )
+
+
+def _task(kind: Any, section: Any, key: str) -> TaskConfig:
+    section = section if isinstance(section, dict) else {"name": section}
+    require_choice("task", name := str(section.get("name", TaskConfig.name)).lower(), TASKS)
+    return values.build(TASKS[name].Config, section | {"name": name}, f"{key}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    run_dir: str = "runs/default"
+    seed: int = 0
+    task: TaskConfig = dataclasses.field(default=TASKS[TaskConfig.name].Config(), metadata={"convert": _task})
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
+    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**31, f"seed must be from 0 to 2^31 - 1, not {self.seed}")
+        require(self.run_dir, "run_dir is empty")
+
+    def make_task(self) -> Task:
+        return TASKS[self.task.name](self.task, self.data, self.train.length)
+
+
+# Keys, and sections, that may change when a run resumes. Where the data lies may; what it is may not.
+_FREE_ON_RESUME = (
+    *("run_dir", "eval", "mesh", "model.remat", "model.attention"),
+    *("data.path", "data.validation_path", "data.cache_dir", "data.tokenizer"),
+    *("train.steps", "train.accumulate", "train.log_every", "train.tensorboard", "train.profile"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.keep_every"),
+)
+
+
+def is_free_on_resume(key: str) -> bool:
+    return key in _FREE_ON_RESUME or key.partition(".")[0] in _FREE_ON_RESUME
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as one dict with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        is_section = isinstance(value, dict) and value
+        flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,142 @@
+"""From a YAML file or a preset, and `key=value` settings, to the config of each run."""
+
+import dataclasses
+import hashlib
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from etils import epath
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pe_jax import storage, values
+from pe_jax.data import text
+from pe_jax.errors import UserError, require, unknown
+from pe_jax.training.config import Config, flatten, is_free_on_resume
+
+PRESETS = Path(__file__).parent.parent / "presets"
+
+_PATH_KEYS = ("run_dir", "data.path", "data.validation_path", "data.cache_dir")
+
+
+class Experiment(NamedTuple):
+    """One run, or a sweep's runs and the folder that holds them."""
+
+    folder: epath.Path
+    runs: list[Config]
+
+
+def presets() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def load(arguments: Sequence[str]) -> Experiment:
+    """Reads a command line: perhaps a file or a preset's name, then settings, which take precedence."""
+    has_source = bool(arguments) and ("=" not in arguments[0] or storage.path(arguments[0]).exists())
+    name, settings = _source(arguments[0]) if has_source else ("default", {})
+    overrides = dict(map(_override, arguments[has_source:]))
+    for key in overrides:
+        settings.pop(f"sweep.{key}", None)
+    settings |= overrides
+
+    sweep = {
+        key.removeprefix("sweep."): _choices(key, settings.pop(key))
+        for key in list(settings)
+        if _is_sweep(key)
+    }
+    distinct = {key: value for key, value in overrides.items() if _names_a_run(key)}
+    default = "runs/" + "-".join(filter(None, [name, _label(distinct)]))
+    folder = storage.path(values.convert(str, settings.get("run_dir", default), "run_dir"))
+    points = [dict(zip(sweep, point, strict=True)) for point in itertools.product(*sweep.values())]
+    runs = [build(settings | point | {"run_dir": str(folder / _label(point))}) for point in points]
+    require(len({run.run_dir for run in runs}) == len(runs), "the sweep lists a value twice")
+    return Experiment(folder, runs)
+
+
+def build(settings: dict[str, Any]) -> Config:
+    """The config for these dotted keys. Unset keys take their defaults."""
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, last = ["task", "name"] if key == "task" else key.split(".")
+        node = tree
+        for depth, section in enumerate(sections, 1):
+            node = node.setdefault(section, {})
+            require(
+                isinstance(node, dict), f"cannot set {key}: {'.'.join(sections[:depth])} is not a section"
+            )
+        node[last] = value
+    return values.build(Config, tree)
+
+
+def read(path: epath.Path, *, interpolate: bool = True) -> dict[str, Any]:
+    """A YAML file as dotted keys."""
+    try:
+        tree: Any = OmegaConf.to_container(OmegaConf.create(text.read(path)), resolve=interpolate)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise UserError(f"{path}{where}: not valid YAML ({getattr(error, 'problem', error)})") from None
+    except (OmegaConfBaseException, AssertionError, RecursionError) as error:
+        raise UserError(f"{path} is not a config: {str(error).partition(chr(10))[0]}") from None
+    require(isinstance(tree, dict), f"{path} is not a config: it must map keys to values")
+    return {key: value for key, value in flatten(tree).items() if value != {}}
+
+
+def dump(config: Config) -> str:
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def _source(name: str) -> tuple[str, dict[str, Any]]:
+    path = storage.path(name)
+    if not path.exists() or path.is_dir():
+        require(not path.suffix and "/" not in name, f"the config file {name} does not exist")
+        if name not in presets():
+            raise unknown("preset", name, presets())
+        path = epath.Path(PRESETS, f"{name}.yaml")
+    return path.stem, read(path)
+
+
+def _override(argument: str) -> tuple[str, Any]:
+    """Values stay text, for their key's type to read, so that a path may hold any character."""
+    key, equals, value = argument.partition("=")
+    require(key and equals, f"expected key=value, not {argument!r}")
+    is_list = key not in _PATH_KEYS and value.startswith("[") and value.endswith("]")
+    return key, values.split(value[1:-1]) if is_list else value
+
+
+def _is_sweep(key: str) -> bool:
+    return key.partition(".")[0] == "sweep"
+
+
+def _choices(key: str, choices: Any) -> list[Any]:
+    choices = values.split(choices) if isinstance(choices, str) else choices
+    require(
+        key != "sweep" and isinstance(choices, list) and choices, f"{key} must give each key a list of values"
+    )
+    require(key != "sweep.run_dir", "a sweep names its runs' directories itself")
+    mended: list[Any] = []
+    for choice in choices:  # YAML cuts `rope(a=1, b=2)` in two, unless it is quoted
+        if mended and isinstance(mended[-1], str) and mended[-1].count("(") > mended[-1].count(")"):
+            mended[-1] += f", {choice}"
+        else:
+            mended.append(choice[1:-1] if isinstance(choice, str) and choice.startswith("[") else choice)
+    return mended
+
+
+def _names_a_run(key: str) -> bool:
+    return key in ("data.path", "data.tokenizer") or not (is_free_on_resume(key) or _is_sweep(key))
+
+
+def _label(settings: dict[str, Any]) -> str:
+    """A directory's name for these settings, such as `encoding=rope,seed=1`."""
+
+    def word(key: str, value: Any) -> str:
+        parts = value if isinstance(value, list) else [Path(str(value)).name if key in _PATH_KEYS else value]
+        return re.sub(r"[^\w.+=-]+", "_", "_".join(map(str, parts))).strip("_")
+
+    label = ",".join(f"{key.rpartition('.')[2]}={word(key, value)}" for key, value in settings.items())
+    return label if len(label) <= 120 else f"{label[:100]}-{hashlib.sha256(label.encode()).hexdigest()[:8]}"

@@ -1,0 +1,165 @@
+"""The one training loop."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import signal
+import threading
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from etils import epath
+
+from pe_jax import storage
+from pe_jax.errors import RunError, optional
+from pe_jax.evaluation import schedule
+from pe_jax.models import sharding
+from pe_jax.training import batches, checkpoints, hosts, preflight, run
+from pe_jax.training.config import Config
+from pe_jax.training.monitor import Monitor
+from pe_jax.training.step import Program, State
+
+log = logging.getLogger(__name__)
+
+
+class Interrupted(RunError):
+    """A signal stopped the run, after its state was saved."""
+
+    def __init__(self, number: int, step: int) -> None:
+        super().__init__(
+            f"stopped by {signal.Signals(number).name} and saved at step {step}; run again to resume"
+        )
+        self.exit_status = 128 + number
+
+
+class Trainer:
+    """A run that is ready to go. Making one prepares the data and raises on bad input, but stores no run."""
+
+    def __init__(self, config: Config) -> None:
+        mesh, task = sharding.make_mesh(config.mesh), config.make_task()
+        self.program = Program(config, task, mesh)
+        self._lowered, self._choices = self.program.lower()
+        with hosts.together():  # the leader prepares the data, and the others then find it ready
+            if hosts.is_leader():
+                task.size("train")
+        task.size("train")
+        self.config = run.resolve(config, task.dataset)
+        run.check_available(self.config, task.dataset)
+        self._evaluations = schedule.for_task(config.eval, task, self.program.abstract_model)
+        if config.train.tensorboard:
+            optional("tensorboardX", "tensorboard")
+
+    def train(self) -> None:
+        """Trains to the last step, from the newest checkpoint if there is one."""
+        with run.claim(self.config, self.program.task.dataset) as folder, jax.set_mesh(self.program.mesh):
+            loaded = checkpoints.load_newest(folder / run.CHECKPOINTS, self.program.state._asdict())
+            start = loaded[0] if loaded else 0
+            if start == self.config.train.steps:
+                log.info("%s is finished, at step %d.", folder, start)
+                return
+            self._check_kernels()
+            self._announce(folder, start)
+            self._run(folder, start, State(**loaded[1]) if loaded else self.program.initial_state())
+
+    def _check_kernels(self) -> None:
+        if not preflight.passes(self._choices):
+            config, task, mesh = self.program.config, self.program.task, self.program.mesh
+            safe = dataclasses.replace(config, model=dataclasses.replace(config.model, attention="xla"))
+            self.program = Program(safe, task, mesh)
+            self._lowered, self._choices = self.program.lower()
+
+    def _announce(self, folder: epath.Path, start: int) -> None:
+        mesh = self.program.mesh
+        facts = {
+            "parameters": self.program.parameters,
+            "devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
+            "mesh": sharding.describe(mesh.shape),
+            "attention": "; ".join(preflight.describe(self._choices)),
+        }
+        with hosts.together():
+            if hosts.is_leader():
+                run.describe(folder, self.config, self.program.task.dataset, facts)
+                checkpoints.set_aside_after(folder / run.CHECKPOINTS, start)
+        log.info("Resuming %s from step %d" if start else "Training %s from step %d", folder, start)
+        log.info("  {parameters:,} parameters on {devices} ({mesh}); attention: {attention}".format(**facts))
+
+    def _run(self, folder: epath.Path, start: int, state: State) -> None:
+        config, program = self.config, self.program
+        train_step, agree, last = self._lowered.compile(), hosts.maximum(program.mesh), config.train.steps
+        with (
+            _signals() as received,
+            contextlib.closing(checkpoints.Saver(folder / run.CHECKPOINTS, config.train)) as saver,
+            batches.stream(program.task, config.seed, program.batch, range(start, last)) as stream,
+            Monitor(program, folder, start) as monitor,
+        ):
+            previous = None
+            for step, batch in enumerate(stream, start + 1):
+                monitor.before(step)
+                state, metrics = train_step(state, batch, np.int32(step - 1))
+                # Only the step before is waited for, so that the devices always have work queued.
+                current, stop = (step, metrics, agree(max(received, default=0))), 0
+                if previous is not None:
+                    _finite(*previous[:2])
+                    stop = int(previous[2])
+                previous = current
+                saver.poll()
+
+                evaluates = step == last or step % (config.eval.every or last) == 0
+                saves = stop or step == last or step % config.train.checkpoint_every == 0
+                logs = evaluates or step == 1 or step % config.train.log_every == 0
+                if not (logs or saves):
+                    continue
+                row = {"step": step, **_finite(step, metrics), **monitor.throughput(step)}
+                with monitor.paused(step):
+                    if logs:
+                        monitor.record(row | (self._evaluate(folder, state, step) if evaluates else {}))
+                    if saves:
+                        monitor.flush()
+                        saver.save(step, state._asdict())
+                if stop and step < last:
+                    raise Interrupted(stop, step)
+        if number := int(agree(max(received, default=0))):  # it came too late for this run, but ends a sweep
+            raise Interrupted(number, last)
+
+    def _evaluate(self, folder: epath.Path, state: State, step: int) -> dict[str, float]:
+        scalars: dict[str, float] = {}
+        for name, evaluate in self._evaluations.items():
+            outcome = evaluate(folder.name, self.program.structure.merge(state.weights))
+            scalars |= outcome.scalars
+            if hosts.is_leader():
+                storage.write_json(
+                    folder / run.RESULTS / f"{name}.json", [row | {"step": step} for row in outcome.rows]
+                )
+        return scalars
+
+
+def _finite(step: int, metrics: dict[str, jax.Array]) -> dict[str, float]:
+    """The metrics as numbers. Every step passes through here before it, or a later one, can be saved."""
+    numbers = {name: float(value) for name, value in jax.device_get(metrics).items()}
+    for name in ("loss", *numbers):
+        if not math.isfinite(numbers[name]):
+            raise RunError(
+                f"the {name} is {numbers[name]} at step {step}: stopping, with earlier checkpoints kept"
+            )
+    return numbers
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[list[int]]:
+    """Collects SIGTERM and Ctrl-C, for the loop to act on between steps. A second Ctrl-C acts at once."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,76 @@
+"""What a person sees of a run while it goes: a progress bar, the metrics, and perhaps a profile."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+
+import jax
+from etils import epath
+from rich import progress
+
+from pe_jax.console import stderr
+from pe_jax.training import hardware, hosts, metrics, run
+from pe_jax.training.step import Program
+
+log = logging.getLogger(__name__)
+
+_PROFILED = range(3, 6)  # counted from where this process starts
+
+
+class Monitor(contextlib.ExitStack):
+    """On every host but the leader it does nothing."""
+
+    def __init__(self, program: Program, folder: epath.Path, start: int) -> None:
+        super().__init__()
+        self._program, self._folder, self._start = program, folder, start
+        self._config, self._timed_from = program.config.train, (start, time.perf_counter())
+        self._log, self._profiler = None, self.enter_context(contextlib.ExitStack())
+        if not hosts.is_leader():
+            return
+        self._log = metrics.Log(folder / run.METRICS, start, tensorboard=self._config.tensorboard)
+        self.callback(self._log.close)
+        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+        self._bar = progress.Progress(
+            *columns, "{task.description}", console=stderr, disable=not stderr.is_terminal
+        )
+        self._task = self.enter_context(self._bar).add_task("", total=self._config.steps, completed=start)
+
+    def before(self, step: int) -> None:
+        if self._log is not None and self._config.profile:
+            if step - self._start == _PROFILED.start:
+                self._profiler.enter_context(jax.profiler.trace(os.fspath(self._folder / "profile")))
+            if step - self._start == _PROFILED.stop:
+                self._profiler.close()
+
+    def throughput(self, step: int) -> dict[str, float]:
+        """The speed since the last pause. `mfu` is the share of the chips' peak, where that is known."""
+        (first, began), program = self._timed_from, self._program
+        rate = (step - first) / (time.perf_counter() - began)
+        speeds = {"tokens_per_second": rate * program.tokens_per_step}
+        speeds["flops_per_second"] = rate * program.flops_per_step
+        if chip := hardware.specification(program.mesh.devices.flat[0].device_kind):
+            speeds["mfu"] = speeds["flops_per_second"] / (chip.flops * program.mesh.size)
+        return speeds
+
+    @contextlib.contextmanager
+    def paused(self, step: int) -> Iterator[None]:
+        """What happens inside does not count against the speed."""
+        yield
+        self._timed_from = step, time.perf_counter()
+
+    def record(self, row: metrics.Row) -> None:
+        if self._log is None:
+            return
+        self._log.append(row)
+        status = f"loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s"
+        status += f"  MFU {row['mfu']:.1%}" if "mfu" in row else ""
+        self._bar.update(self._task, completed=row["step"], description=status)
+        scores = "".join(f"  {name} {value:.3f}" for name, value in row.items() if "/" in name)
+        if scores or (self._bar.disable and row["step"] % (10 * self._config.log_every) == 0):
+            log.info("step %d/%d  %s%s", row["step"], self._config.steps, status, scores)
+
+    def flush(self) -> None:
+        if self._log is not None:
+            self._log.flush()

@@ -1,0 +1,59 @@
+"""Checks each attention kernel that a run is about to use against the reference, on the run's own chip."""
+
+import logging
+
+import jax
+
+from pe_jax.kernels import parity
+from pe_jax.kernels.dispatch import Choice
+from pe_jax.training import hosts
+
+log = logging.getLogger(__name__)
+
+_PLAIN_XLA = ("reference", "xla")
+_LONGEST = 2304  # several blocks of any kernel, and still cheap for the reference
+
+
+def describe(choices: list[Choice]) -> list[str]:
+    """Which implementation serves each encoding."""
+    return list(dict.fromkeys(f"{choice.implementation} for {choice.options.encoding}" for choice in choices))
+
+
+def passes(choices: list[Choice]) -> bool:
+    """Whether every kernel matches on every host. A mismatch is logged as an error."""
+    cases = {(c.implementation, c.options.encoding, _small_case(c)) for c in choices}
+    failed = False
+    for implementation, encoding, case in cases:
+        if implementation in _PLAIN_XLA:
+            continue
+        try:
+            with jax.set_mesh(None):
+                problem: object = parity.mismatches(encoding, implementation, case)
+        except Exception as error:  # a kernel that cannot be compiled or launched fails the check too
+            problem = error
+        if problem:
+            failed = True
+            log.error(
+                "THE %r ATTENTION KERNEL FAILED ITS CHECK for %s on %s: %s. Training with 'xla' instead.",
+                *(implementation, encoding, jax.devices()[0].device_kind, problem),
+            )
+    return not hosts.gather(failed).any()
+
+
+def _small_case(choice: Choice) -> parity.Case:
+    options, (q, k, v, _, rows, *_) = choice.options, choice.operands
+    return parity.Case(
+        length=min(q.shape[1], _LONGEST),
+        batch=1,
+        heads=2 * q.shape[2] // k.shape[2],
+        kv_heads=2,
+        head_dim=q.shape[3],
+        value_dim=v.shape[3],
+        dtype=q.dtype.name,
+        is_causal=options.is_causal,
+        window=options.window,
+        packed=rows.segments is not None,
+        scattered=not options.consecutive,
+        offsets=options.shift is None,
+        return_lse=options.return_lse,
+    )

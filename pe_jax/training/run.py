@@ -1,0 +1,158 @@
+"""A run directory, which describes itself. docs/formats.md lists what it holds."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from etils import epath
+from jax.sharding import Mesh
+
+from pe_jax import __version__, storage
+from pe_jax.data import prepare, tokenizers
+from pe_jax.data.dataset import Dataset
+from pe_jax.errors import UserError, require
+from pe_jax.models import sharding, weights
+from pe_jax.training import checkpoints, hosts, loading, lock
+from pe_jax.training.config import Config, flatten, is_free_on_resume
+
+FORMAT = 1
+MANIFEST, CONFIG, METRICS, CHECKPOINTS, RESULTS = (
+    "run.json",
+    "config.yaml",
+    "metrics.jsonl",
+    "checkpoints",
+    "results",
+)
+
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "sentencepiece", "numpy")
+
+
+class Run:
+    """A stored run. Opening it changes nothing, and imports no code."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        require(is_run(folder), f"{folder} is not a run directory: it has no {MANIFEST}")
+        self.folder = folder
+        self.manifest = storage.read_manifest(folder / MANIFEST, FORMAT)
+        self.config = loading.build(loading.read(folder / CONFIG, interpolate=False))
+
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        return tokenizers.stored(self.folder)
+
+    def dataset(self) -> Dataset:
+        """The data that the run was trained on: from where it was prepared, or else prepared again."""
+        known = self.manifest["data"]
+        with contextlib.suppress(UserError, OSError):
+            if (found := Dataset(storage.path(known["prepared"]))).hash == known["hash"]:
+                return found
+        try:
+            found = prepare.prepare(self.config.data)
+            require(found.hash == known["hash"], "it has changed")
+        except UserError as error:
+            raise UserError(
+                f"cannot find the data of {self.folder}: {error}. Give other text with --data"
+            ) from None
+        return found
+
+    def abstract_model(self, *, trust_code: bool = False) -> Any:
+        """The model, with shapes in place of its weights, and with attention left to suit this machine."""
+        files = ", ".join(self.config.model.code_files)
+        require(
+            trust_code or not files,
+            f"{self.folder} has its encoding in {files}; pass --trust-code to run that",
+        )
+        task, config = self.config.make_task(), dataclasses.replace(self.config.model, attention=None)
+        return jax.eval_shape(lambda: task.model(config, jax.random.key(0)))
+
+    def model(self, mesh: Mesh, *, trust_code: bool = False) -> Any:
+        """The model of the newest whole checkpoint, on `mesh`."""
+        structure, shapes = weights.split(self.abstract_model(trust_code=trust_code))
+        loaded = checkpoints.load_newest(
+            self.folder / CHECKPOINTS, {"weights": sharding.placed(shapes, mesh)}
+        )
+        if loaded is None:
+            raise UserError(f"{self.folder} has no checkpoint yet")
+        return structure.merge(loaded[1]["weights"])
+
+
+def is_run(folder: epath.Path) -> bool:
+    return folder.is_dir() and (folder / MANIFEST).exists()
+
+
+def find(name: str) -> list[epath.Path]:
+    """The run of this name, or the runs of the sweep of this name."""
+    folder = storage.path(name)
+    require(folder.is_dir(), f"the run directory {name} does not exist")
+    return [folder] if is_run(folder) else sorted(filter(is_run, folder.iterdir())) or [folder]
+
+
+def resolve(config: Config, dataset: Dataset) -> Config:
+    """The config as a run stores it: with absolute paths, and with what the data decided."""
+    paths: dict[str, Any] = {
+        key: storage.absolute(getattr(config.data, key)) for key in ("path", "validation_path", "cache_dir")
+    }
+    if config.data.tokenizer != "sentencepiece" and storage.path(config.data.tokenizer).exists():
+        paths["tokenizer"] = storage.absolute(config.data.tokenizer)
+    data = dataclasses.replace(config.data, **paths, vocab_size=dataset.tokenizer.vocab_size)
+    return dataclasses.replace(config, data=data)
+
+
+def check_available(config: Config, dataset: Dataset) -> None:
+    """Raises unless the run directory is new, empty, or holds this very run."""
+    folder, advice = storage.path(config.run_dir), "Choose another run_dir."
+    if not is_run(folder):
+        require(not folder.exists() or folder.is_dir(), f"run_dir {folder} is a file")
+        others = (
+            [path for path in folder.iterdir() if not path.name.startswith(".")] if folder.exists() else []
+        )
+        was_started = (folder / lock.FILENAME).exists() and not (folder / CHECKPOINTS).exists()
+        require(not others or was_started, f"{folder} is not empty, and is not a run. {advice}")
+        return
+    run = Run(folder)
+    old, new = (flatten(dataclasses.asdict(c)) for c in (run.config, config))
+    changes = [
+        f"{key} is {old.get(key)} there and {value} here"
+        for key, value in new.items()
+        if old.get(key) != value and not is_free_on_resume(key)
+    ]
+    if not changes and run.manifest["data"]["hash"] != dataset.hash:
+        changes.append("the corpus or the tokenizer has changed")
+    require(not changes, f"{folder} holds a different run: {'; '.join(changes)}. {advice}")
+    last = max(checkpoints.steps(folder / CHECKPOINTS), default=0)
+    require(last <= config.train.steps, f"{folder} is at step {last}, past train.steps={config.train.steps}")
+
+
+@contextlib.contextmanager
+def claim(config: Config, dataset: Dataset) -> Iterator[epath.Path]:
+    """Locks the run directory for this trainer."""
+    folder = storage.path(config.run_dir)
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            check_available(config, dataset)
+            if hosts.is_leader():
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(lock.hold(folder))
+                check_available(config, dataset)  # another trainer may have come and gone
+        shared = hosts.gather((folder / lock.FILENAME).exists()).all()
+        require(shared, f"{folder} is not the same folder on every host: use a shared disk or a bucket")
+        same = len(set(hosts.gather(int(dataset.hash[:7], 16)))) == 1
+        require(same, "the hosts have different data: prepare it once, where all can read it")
+        yield folder
+
+
+def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[str, Any]) -> None:
+    """Writes what a reader needs to know. The manifest comes last, and makes the folder a run."""
+    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    manifest = {
+        "format": FORMAT,
+        "data": {"hash": dataset.hash, "prepared": storage.absolute(str(dataset.folder))},
+        "versions": {"pe_jax": __version__, "python": platform.python_version(), **versions},
+        **facts,
+    }
+    dataset.tokenizer.save(folder)
+    storage.write(folder / CONFIG, loading.dump(config))
+    storage.write_json(folder / MANIFEST, manifest)

@@ -1,0 +1,135 @@
+"""One optimiser step as a program on a mesh."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array
+
+from pe_jax.errors import require
+from pe_jax.kernels import dispatch
+from pe_jax.kernels.sharded import BATCH, CONTEXT, FSDP, TENSOR
+from pe_jax.models import sharding, weights
+from pe_jax.models.weights import Weights
+from pe_jax.tasks.base import Batch, Task
+from pe_jax.training import optimizer
+from pe_jax.training.config import Config
+
+
+class State(NamedTuple):
+    """All that training changes. With the step's number, it fixes the rest of the run."""
+
+    weights: Weights
+    optimizer: optax.OptState
+
+
+class Program:
+    """A run's computation. Making one touches neither a device nor the data.
+
+    Attributes:
+        abstract_model: The model, with shapes in place of arrays.
+        state: The shapes and shardings of the `State`.
+        batch: The shapes and shardings of a global batch.
+    """
+
+    def __init__(self, config: Config, task: Task, mesh: Mesh) -> None:
+        self.config, self.task, self.mesh = config, task, mesh
+        self._optimizer = optimizer.make(config.train)
+        with jax.set_mesh(mesh):
+            _check_mesh(config)
+            self.abstract_model = jax.eval_shape(self._new_model)
+            self.structure, _ = weights.split(self.abstract_model)
+            self.state = sharding.placed(jax.eval_shape(self._new_state), mesh)
+        self.batch = {
+            name: jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding.of_batch(shape, mesh))
+            for name, x in task.example_shapes().items()
+            for shape in [(config.train.batch_size, *x.shape)]
+        }
+
+    @property
+    def parameters(self) -> int:
+        return sum(x.size for x in self.state.weights.values())
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.config.train.batch_size * self.config.train.length
+
+    @property
+    def flops_per_step(self) -> float:
+        """Model FLOPs: a forward pass, and twice that for the backward. Recomputation does not count."""
+        return 3 * self.tokens_per_step * self.abstract_model.flops_per_token(self.config.train.length)
+
+    def initial_state(self) -> State:
+        with jax.set_mesh(self.mesh):
+            return jax.jit(self._new_state, out_shardings=self._state_shardings)()
+
+    def lower(self) -> tuple[jax.stages.Lowered, list[dispatch.Choice]]:
+        """The step, `(state, batch, steps taken) -> (state, metrics)`, and the attention that it uses."""
+        everywhere = NamedSharding(self.mesh, P())
+        step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._state_shardings, everywhere))
+        with jax.set_mesh(self.mesh), dispatch.recording() as choices:
+            return step.lower(self.state, self.batch, jax.ShapeDtypeStruct((), jnp.int32)), choices
+
+    @property
+    def _state_shardings(self) -> State:
+        return jax.tree.map(lambda x: x.sharding, self.state)
+
+    def _key(self, purpose: int) -> Array:
+        return jax.random.fold_in(jax.random.key(self.config.seed), purpose)
+
+    def _new_model(self) -> Any:
+        return self.task.model(self.config.model, self._key(0))
+
+    def _new_state(self) -> State:
+        _, initial = weights.split(self._new_model())
+        return State(initial, self._optimizer.init(initial))
+
+    def _step(self, state: State, batch: Batch, taken: Array) -> tuple[State, dict[str, Array]]:
+        loss, gradients = self._gradients(state.weights, batch, jax.random.fold_in(self._key(1), taken))
+        updates, optimizer_state = self._optimizer.update(gradients, state.optimizer, state.weights)
+        model = self.structure.merge(optax.apply_updates(state.weights, updates))  # type: ignore[arg-type]
+        model.project()
+        _, updated = weights.split(model)
+        metrics = {
+            "loss": loss,
+            "learning_rate": jnp.asarray(optimizer.schedule(self.config.train)(taken)),
+            "gradient_norm": optax.tree.norm(gradients),
+            "weight_norm": optax.tree.norm(updated),
+        }
+        return State(updated, optimizer_state), metrics
+
+    def _gradients(self, current: Weights, batch: Batch, key: Array) -> tuple[Array, Weights]:
+        """The mean loss and its gradient, summed over the parts of the batch one part at a time."""
+        parts = self.config.train.accumulate
+
+        def loss(current: Weights, part: Batch, key: Array) -> tuple[Array, Array]:
+            return self.task.loss(self.structure.merge(current), part, key)
+
+        def add(sums: Any, part: tuple[Batch, Array]) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, sums, of_part(current, *part)), None
+
+        of_part = jax.value_and_grad(loss, has_aux=True)
+        if parts == 1:
+            (total, weight), gradients = of_part(current, batch, key)
+        else:  # A part takes every nth example, so that each device keeps its own.
+            split = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
+            zeros = (jnp.zeros(()), jnp.zeros(())), optax.tree.zeros_like(current)
+            ((total, weight), gradients), _ = jax.lax.scan(add, zeros, (split, jax.random.split(key, parts)))
+        scale = 1 / jnp.where(weight > 0, weight, 1.0)
+        return total * scale, optax.tree.scale(scale, gradients)
+
+
+def _check_mesh(config: Config) -> None:
+    """An axis that does not divide its dimension would leave devices repeating each other's work."""
+    train, model = config.train, config.model
+    for what, size, axes in [
+        ("train.batch_size / train.accumulate", train.batch_size // train.accumulate, BATCH),
+        ("train.length", train.length, (CONTEXT,)),
+        ("the number of KV heads", model.num_kv_heads, (TENSOR,)),
+        ("model.width", model.width, (FSDP,)),
+    ]:
+        ways, names = sharding.ways(*axes), " x ".join(f"mesh.{axis}" for axis in axes)
+        require(size % ways == 0, f"{what} is {size}, which {names} = {ways} does not divide")
