@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from pe_jax.kernels import chips, hooks, masks
@@ -46,7 +47,7 @@ def attend(options: Options, operands: Operands) -> Result:
     lanes = Lanes(grouped(numbers.reshape(batch, kv_heads, -1)), by_sequence(shift))
     start, stop = masks.spans(by_sequence(some).any(axis=1))
     row_blocks = Rows(
-        q=in_blocks(by_head(q), 3),
+        q=lax.collapse(in_blocks(by_head(q), 3), 3, 5),
         side=jax.tree.map(lambda x: in_blocks(by_head(x), 3), rows.side),
         positions=in_blocks(by_sequence(rows.positions), 2),
         segments=None if rows.segments is None else in_blocks(by_sequence(rows.segments), 2),
@@ -62,7 +63,8 @@ def attend(options: Options, operands: Operands) -> Result:
     )
     out, lse = flash.attend(options, plan, params, lanes, row_blocks, columns)
 
-    def restore(x: Array) -> Array:  # [groups, blocks, lanes, R, block_q, ...] -> [B, T, H, ...]
+    def restore(x: Array) -> Array:  # [groups, blocks, lanes, R * block_q, ...] -> [B, T, H, ...]
+        x = x.reshape(*x.shape[:3], -1, plan.block_q, *x.shape[4:])
         x = jnp.moveaxis(x, 1, 3).reshape(batch, heads, -1, *x.shape[5:])
         return x.swapaxes(1, 2)[:, :length]
 

@@ -32,11 +32,11 @@ def attend(
         ) -> tuple[Array, Array, Array]:
             peak, total, out = carry
             where = (lanes, rows, tile, first_row - first_col)
-            logits = tiles.logits(options, _product("nrtd,nsd->nrts", rows.q, tile.k), params, *where)
+            logits = tiles.logits(options, _product("ntd,nsd->nts", rows.q, tile.k), params, *where)
             logits = tiles.mask(options, logits, *where)
             new_peak = jnp.maximum(peak, logits.max(axis=-1))
             weights, decay = jnp.exp(logits - new_peak[..., None]), jnp.exp(peak - new_peak)
-            out = decay[..., None] * out + _product("nrts,nsd->nrtd", weights.astype(tile.v.dtype), tile.v)
+            out = decay[..., None] * out + _product("nts,nsd->ntd", weights.astype(tile.v.dtype), tile.v)
             return new_peak, decay * total + weights.sum(axis=-1), out
 
         # The peak starts above a masked logit, so that masked pairs always weigh nothing.
@@ -67,7 +67,7 @@ def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Arra
     def one_block(lanes: Lanes, cols: Columns, sums: tuple, block: tuple) -> Any:
         rows, first_row, lse, centre, d_out = block
         # Keys' and values' gradients are accumulated transposed, so that only these small arrays are.
-        q_t, d_out_t = lax.optimization_barrier((jnp.moveaxis(rows.q, 3, 1), jnp.moveaxis(d_out, 3, 1)))
+        q_t, d_out_t = lax.optimization_barrier((rows.q.mT, d_out.mT))
 
         def step(tile: Columns, first_col: Array, carry: tuple) -> tuple:
             (d_params, (d_k, d_v, d_col_side)), d_rows = carry
@@ -77,19 +77,19 @@ def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Arra
                 sides = rows._replace(side=row_side), tile._replace(side=col_side)
                 return tiles.logits(options, products, params, lanes, *sides, corner)
 
-            products = _product("nrtd,nsd->nrts", rows.q, tile.k)
+            products = _product("ntd,nsd->nts", rows.q, tile.k)
             logits, pull_back = jax.vjp(score, products, params, rows.side, tile.side)
             weights = jnp.exp(tiles.mask(options, logits, lanes, rows, tile, corner) - lse[..., None])
-            d_weights = _product("nrtd,nsd->nrts", d_out, tile.v)
+            d_weights = _product("ntd,nsd->nts", d_out, tile.v)
             d_products, *d_inputs = pull_back(weights * (d_weights - centre[..., None]))
             d_products, weights = d_products.astype(dtype), weights.astype(dtype)
 
             d_cols = (
-                _add_at(d_k, _product("ndrt,nrts->nds", q_t, d_products), first_col, 2),
-                _add_at(d_v, _product("ndrt,nrts->nds", d_out_t, weights), first_col, 2),
+                _add_at(d_k, _product("ndt,nts->nds", q_t, d_products), first_col, 2),
+                _add_at(d_v, _product("ndt,nts->nds", d_out_t, weights), first_col, 2),
                 jax.tree.map(lambda total, part: _add_at(total, part, first_col, 1), d_col_side, d_inputs[2]),
             )
-            d_rows = _add(d_rows, (_product("nrts,nsd->nrtd", d_products, tile.k), d_inputs[1]))
+            d_rows = _add(d_rows, (_product("nts,nsd->ntd", d_products, tile.k), d_inputs[1]))
             return (_add(d_params, d_inputs[0]), d_cols), d_rows
 
         return _sweep(plan, rows, cols, step, (sums, _zeros((rows.q, rows.side))))

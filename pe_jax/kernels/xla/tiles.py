@@ -18,7 +18,7 @@ class Lanes(NamedTuple):
 
 
 class Rows(NamedTuple):
-    q: Float[Array, "lanes R T D"]
+    q: Float[Array, "lanes R*T D"]  # the heads that share a KV head are stacked, for one product
     side: Side  # [lanes, R, T, ...]
     positions: Int[Array, "lanes T"]
     segments: Int[Array, "lanes T"] | None
@@ -36,15 +36,17 @@ class Columns(NamedTuple):
 
 def logits(
     options: Options,
-    products: Float[Array, "lanes R T S"],
+    products: Float[Array, "lanes R*T S"],
     params: Params,
     lanes: Lanes,
     rows: Rows,
     cols: Columns,
     corner: Int[Array, ""],
-) -> Float[Array, "lanes R T S"]:
+) -> Float[Array, "lanes R*T S"]:
     """Scales the dot products and applies the hooks. `corner` is the first row's index less the first column's."""
     encoding = options.encoding
+    if not (encoding.has("lag_bias") or encoding.has("score")):
+        return options.scale * products
 
     def one_head(products: Array, head: Array, sides: tuple, positions: tuple, shift: Array) -> Array:
         tile, context = hooks.as_tile(*map(Tokens, positions, sides)), options.context(head)
@@ -58,25 +60,25 @@ def logits(
 
     one_lane = jax.vmap(one_head, (0, 0, (0, 1), None, None))
     sides, positions = (rows.side, cols.side), (rows.positions, cols.positions)
-    return jax.vmap(one_lane)(products, lanes.heads, sides, positions, lanes.shift)
+    by_head = products.reshape(*lanes.heads.shape, -1, products.shape[-1])
+    return jax.vmap(one_lane)(by_head, lanes.heads, sides, positions, lanes.shift).reshape(products.shape)
 
 
 def mask(
     options: Options,
-    logits: Float[Array, "lanes R T S"],
+    logits: Float[Array, "lanes R*T S"],
     lanes: Lanes,
     rows: Rows,
     cols: Columns,
     corner: Array,
-) -> Float[Array, "lanes R T S"]:
+) -> Float[Array, "lanes R*T S"]:
     """Replaces the logits of the pairs that do not attend."""
-
-    def one_lane(logits: Array, shift: Array, segments: tuple) -> Array:
-        row, column = (lax.broadcasted_iota(jnp.int32, logits.shape[1:], axis) for axis in (0, 1))
-        visible = masks.visible(options, shift + corner + row - column, *hooks.as_tile(*segments))
-        return jnp.where(visible[None], logits, MASKED)
-
-    return jax.vmap(one_lane)(logits, lanes.shift, (rows.segments, cols.segments))
+    stacked, (height, width) = lanes.heads.shape[1], (rows.positions.shape[1], cols.positions.shape[1])
+    row = (lanes.shift + corner)[:, None] + jnp.tile(jnp.arange(height, dtype=jnp.int32), (1, stacked))
+    distance = row[:, :, None] - jnp.arange(width, dtype=jnp.int32)[None, None]
+    row_segments = None if rows.segments is None else jnp.tile(rows.segments, (1, stacked))[:, :, None]
+    col_segments = None if cols.segments is None else cols.segments[:, None]
+    return jnp.where(masks.visible(options, distance, row_segments, col_segments), logits, MASKED)
 
 
 def _toeplitz(diagonals: Float[Array, "T+S-1"], height: int) -> Float[Array, "T S"]:

@@ -36,7 +36,9 @@ def plan(platform: str, options: Options, operands: Operands) -> Plan:
     block_q, block_k = _even_block(length, block), _even_block(kv_length, block)
 
     reach = kv_length if options.window is None else min(kv_length, 2 * options.window + block_q)
-    widest = min(limits.stride, -(-reach // block_k))
+    # No tile spans all of several blocks: it would not depend on its loop's index, and XLA would hoist it
+    # out of that loop and compute it even where it is to be skipped.
+    widest = max(min(limits.stride, -(-reach // block_k), -(-kv_length // block_k) - 1), 1)
     strides = tuple(2**power for power in reversed(range(widest.bit_length())))
 
     room = max(limits.logits // (heads // kv_heads * block_q * block_k * strides[0]), 1)
