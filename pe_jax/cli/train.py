@@ -7,6 +7,7 @@ import json
 from pe_jax import storage
 from pe_jax.cli import common
 from pe_jax.cli.eval import COMMANDS as EVALUATIONS
+from pe_jax.models import cpu
 from pe_jax.training import hosts, loading, run
 from pe_jax.training.loop import Trainer
 
@@ -19,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     experiment = loading.load(arguments.settings)
     common.connect(arguments)
+    cpu.keep_freed_memory()
     trainers = [
         Trainer(config) for config in experiment.runs
     ]  # a mistake in any shows before the first trains

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_jax.encodings.base import Layer
 from pe_jax.kernels.attention import attention
-from pe_jax.models import sharding
+from pe_jax.models import cpu, sharding
 from pe_jax.models.config import LayerKind, ModelConfig
 
 INIT_SCALE = 0.02
@@ -128,6 +128,7 @@ def _linear(
         outputs,
         use_bias=config.bias,
         dtype=jnp.dtype(config.dtype),
+        dot_general=cpu.dot_general,
         kernel_init=nnx.initializers.normal(scale),
         rngs=rngs,
     )

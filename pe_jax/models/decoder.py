@@ -9,7 +9,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_jax.encodings.base import check_length
 from pe_jax.errors import require
-from pe_jax.models import blocks, sharding
+from pe_jax.models import blocks, cpu, sharding
 from pe_jax.models.blocks import Block, Hidden, Placement
 from pe_jax.models.config import LayerKind, ModelConfig
 
@@ -69,7 +69,7 @@ class Decoder(nnx.Module):
             return x, None
 
         numbers = jnp.arange(self.config.layers).reshape(-1, len(self.pattern))
-        x, _ = jax.lax.scan(repeat, x, (list(self.stacks), numbers))
+        x, _ = jax.lax.scan(repeat, x, (list(self.stacks), numbers), unroll=cpu.unrolls(self.config.layers))
         return self.norm(x)
 
     @property

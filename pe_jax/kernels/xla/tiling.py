@@ -23,13 +23,15 @@ class _Limits(NamedTuple):
 # A CPU wants a tile to fit in its caches, and to be worth waking the threads for. An accelerator pays for
 # each step of a loop, so its tiles are as large as memory comfortably allows.
 _CPU = _Limits(block=256, stride=4, logits=2**19)
+_CPU_LONG = _Limits(block=512, stride=2, logits=2**20)  # once the diagonal is a small share of the work
 _ACCELERATOR = _Limits(block=1024, stride=2, logits=2**26)
 
 
 def plan(platform: str, options: Options, operands: Operands) -> Plan:
     """The tiles for this call on this kind of chip."""
-    limits = _CPU if platform == "cpu" else _ACCELERATOR
     (batch, length, heads, _), (_, kv_length, kv_heads, _) = operands.q.shape, operands.k.shape
+    is_long = min(length, options.window or length) >= 4096
+    limits = _ACCELERATOR if platform != "cpu" else _CPU_LONG if is_long else _CPU
     block = limits.block
     if options.window is not None and options.window <= block // 2:
         block //= 2

@@ -1,0 +1,100 @@
+"""A whole training step on the CPU, in float32, against the same model in x-transformers.
+
+    pip install torch x-transformers
+    python benchmarks/cpu_training.py
+
+Both have RMSNorm, a GELU MLP, tied embeddings, fused attention, clipping and AdamW.
+"""
+
+import argparse
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import timing
+import torch
+import x_transformers
+
+from pe_jax.models import cpu, sharding
+from pe_jax.training import loading
+from pe_jax.training.config import Config
+from pe_jax.training.step import Program
+
+SIZES = {
+    "1M": ["data.vocab_size=1024"],
+    "20M": [
+        *("model.layers=6", "model.width=512", "model.heads=8", "data.vocab_size=2048"),
+        *("train.batch_size=4", "train.length=512"),
+    ],
+}
+
+
+def ours(config: Config, tokens: np.ndarray) -> tuple[Callable[[], object], int]:
+    program = Program(config, config.make_task(), sharding.make_mesh(config.mesh))
+    step, state = program.lower()[0].compile(), program.initial_state()
+    batch = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:], "segment_ids": np.ones_like(tokens[:, 1:])}
+
+    def run() -> object:
+        nonlocal state
+        state, metrics = step(state, batch, np.int32(0))
+        return state, metrics
+
+    return run, program.parameters
+
+
+def theirs(config: Config, tokens: np.ndarray) -> tuple[Callable[[], object], int]:
+    shape = config.model
+    rotary = {"rotary_pos_emb": True, "rotary_emb_dim": shape.head_width}
+    layers = x_transformers.Decoder(
+        dim=shape.width,
+        depth=shape.layers,
+        heads=shape.heads,
+        attn_dim_head=shape.head_width,
+        attn_flash=True,
+        use_rmsnorm=True,
+        ff_no_bias=True,
+        **(rotary if shape.encoding == "rope" else {"polar_pos_emb": True}),
+    )
+    model = x_transformers.TransformerWrapper(
+        num_tokens=config.data.vocab_size,
+        max_seq_len=config.train.length,
+        attn_layers=layers,
+        tie_embedding=True,
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    batch = torch.tensor(tokens, dtype=torch.long)
+
+    def run() -> None:
+        optimizer.zero_grad()
+        logits = model(batch[:, :-1])
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    return run, sum(parameter.numel() for parameter in model.parameters())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--encodings", nargs="+", choices=("rope", "pope"), default=("rope", "pope"))
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    cpu.keep_freed_memory()  # as `train.py` does. It acts on the whole process, so torch gains from it too.
+    print(f"{timing.cpu()}; jax {jax.__version__}; torch {torch.__version__}; median of {arguments.rounds}\n")
+    print("| Parameters (ours, theirs) | Batch | Encoding | Ours (tokens/s) | x-transformers | Ratio |")
+    print("|---|---|---|--:|--:|--:|")
+    for size in arguments.sizes:
+        for encoding in arguments.encodings:
+            (config,) = loading.load([*SIZES[size], f"model.encoding={encoding}"]).runs
+            batch, length = config.train.batch_size, config.train.length
+            tokens = np.random.default_rng(0).integers(0, 1024, (batch, length + 1), np.int32)
+            (step, count), (peer_step, peer_count) = ours(config, tokens), theirs(config, tokens)
+            times = timing.race({"ours": step, "peer": peer_step}, arguments.rounds)
+            mine, peer = (batch * length / seconds for seconds in times.values())
+            cells = f"{count:,}, {peer_count:,} | {batch} x {length} | {encoding} | {mine:,.0f} | {peer:,.0f}"
+            print(f"| {cells} | {mine / peer:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""What XLA needs on a CPU to train at full speed. On an accelerator none of it applies."""
+
+import ctypes
+import platform
+from typing import Any
+
+import jax
+from jax import lax
+from jaxtyping import Array, Float
+
+from pe_jax.kernels import chips
+
+
+def is_target() -> bool:
+    return chips.current().platform == "cpu"
+
+
+def unrolls(layers: int) -> bool:
+    """A scan copies each layer's activations, which on one CPU costs more than compiling a few layers."""
+    return is_target() and layers <= 8 and jax.sharding.get_abstract_mesh().size <= 1
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks, for the rest of the process.
+
+    By default it maps each step's working memory afresh, and every page of it then faults.
+    """
+    if is_target() and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in {trim_threshold: 2**31 - 1, mmap_max: 0, arena_max: 1}.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def dot_general(x: Array, kernel: Array, *arguments: Any, **options: Any) -> Array:
+    """A linear layer's product."""
+    if not is_target():
+        return lax.dot_general(x, kernel, *arguments, **options)
+    return _product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _product(
+    x: Float[Array, "N inputs"], kernel: Float[Array, "inputs outputs"]
+) -> Float[Array, "N outputs"]:
+    return x @ kernel
+
+
+def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
+    """The kernel's gradient needs one operand transposed. Left alone, XLA may pick the larger."""
+    x, kernel = saved
+    if x.shape[1] <= d_y.shape[1]:
+        return d_y @ kernel.T, lax.optimization_barrier(x.T) @ d_y
+    return d_y @ kernel.T, lax.optimization_barrier(lax.optimization_barrier(d_y.T) @ x).T
+
+
+_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
