@@ -1,0 +1,63 @@
+"""The forward kernel: each worker owns 64 queries, and keeps a running softmax as the keys stream past."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pe_jax.kernels.call import MASKED, Options
+from pe_jax.kernels.gpu.pairwise import Hook
+from pe_jax.kernels.gpu.pipeline import OWN, Step
+from pe_jax.kernels.gpu.tiles import LOG2_E, Inputs, Sweep, Tile, full, spread_rows
+
+
+def forward(
+    options: Options, hook: Hook | None, inputs: Inputs
+) -> tuple[Float[Array, "B T H D_v"], Float[Array, "B H T"]]:
+    """The output and the log-sum-exp."""
+    q, k, v = inputs[:3]
+    batch, length, heads, width = q.shape
+    sweep = Sweep(options, hook, owns_rows=True, streamed=128 if width <= 128 else 64)
+    results = {
+        "out": jax.ShapeDtypeStruct((batch, length, heads, v.shape[3]), q.dtype),
+        "lse": jax.ShapeDtypeStruct((batch, heads, length), jnp.float32),
+    }
+    arrays = sweep.arrays(inputs, {"q": q}, {"logits": {"k": k}, "values": v})
+    found = sweep.launch(
+        lambda tile: _softmax(tile, v.shape[3]),
+        inputs,
+        arrays,
+        name="attention_forward",
+        results=results,
+        extras={},
+    )
+    return found["out"], found["lse"]
+
+
+def _softmax(tile: Tile, width: int) -> dict[str, Array]:
+    worker, to_base_2 = tile.worker, tile.sweep.unit * LOG2_E
+
+    def visit(step: Step, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        out, peak, total = carry
+        block = step.receive("logits")
+        (products,) = step.multiply(("q", block["k"]))
+        logits, _ = tile.logits(products, step, block)
+        step.release("logits")
+
+        new_peak = jnp.maximum(peak, logits.max(axis=1) * to_base_2)
+        decay = jnp.exp2(peak - new_peak)
+        weights = jnp.exp2(logits * to_base_2 - tile.spread_own(new_peak))
+        total = total * decay + weights.sum(axis=1)
+
+        (out,) = step.accumulate((out * spread_rows(decay, width), weights, step.receive("values")))
+        step.release("values")
+        return out, new_peak, total
+
+    # Masked logits are -inf and the peak starts finite, so a row that sees nothing has a total of zero.
+    out, peak, total = worker.loop(visit, (full((OWN, width), 0.0), full((OWN,), MASKED), full((OWN,), 0.0)))
+
+    empty = total == 0
+    total = jnp.where(empty, 1.0, total)
+    lse = jnp.where(empty, MASKED, peak * math.log(2) + jnp.log(total))
+    return {"out": out * spread_rows(1 / total, width), "lse": lse}

@@ -1,0 +1,306 @@
+"""What the kernels share: one side of attention stays put, and the other streams past it.
+
+A thread block has three warpgroups. Two are workers, and each owns 64 tokens of one head. The third is the
+loader, which keeps their shared memory filled with blocks of the other side's tokens by TMA.
+
+Arrays come in two forms: matrices of [B, T, heads, width], and vectors of [B, heads, T]. Either may have
+fewer heads than the grid, and is then shared by consecutive ones.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Bool, Int, PyTree
+
+from pe_jax.kernels import masks
+from pe_jax.kernels.gpu import cards
+
+OWN = 64  # a worker's tokens: the height of one wgmma
+WORKERS = 2
+BLOCK = OWN * WORKERS
+
+# Registers for each thread. The three warpgroups have 504 between them.
+_WORKER_REGISTERS, _LOADER_REGISTERS = 240, 24
+_MAX_STAGES = 4
+_RESERVED_BYTES = 4096  # of shared memory, for barriers, alignment and Mosaic's own use
+
+TILE = plgpu.Layout.WGMMA
+Ref = Any
+
+
+class Arrays(NamedTuple):
+    """A kernel's inputs, by the way that they reach the workers."""
+
+    resident: dict[str, PyTree]  # the workers' own tokens: matrices in shared memory, vectors in registers
+    channels: dict[str, PyTree]  # the other side's tokens; each channel is received and released on its own
+    whole: dict[str, PyTree]  # left in global memory
+
+
+class Queue(NamedTuple):
+    """A channel's ring of buffers, with a barrier that says that each is full and one that it is free."""
+
+    buffers: PyTree
+    full: Ref
+    free: Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One streamed block, as a worker sees it.
+
+    A worker calls `multiply` once, works on the products, and then calls `accumulate` once. Between that and
+    its next `multiply` it has the tensor cores, so one worker multiplies while the other exponentiates.
+    """
+
+    first: Int[Array, ""]  # the index of the block's first token
+    needs_mask: Bool[Array, ""]
+    slot: Int[Array, ""]
+    queues: dict[str, Queue]
+    own: dict[str, Ref]  # the resident matrices
+    own_turn: Ref
+    other_turn: Ref
+
+    def receive(self, channel: str) -> PyTree:
+        """Waits for a channel's part of the block, and gives its references in shared memory."""
+        queue = self.queues[channel]
+        plgpu.barrier_wait(queue.full.at[self.slot])
+        return map_refs(lambda ref: ref.at[self.slot], queue.buffers)
+
+    def release(self, channel: str) -> None:
+        """Lets the loader overwrite what `receive` gave."""
+        plgpu.barrier_arrive(self.queues[channel].free.at[self.slot])
+
+    def multiply(self, *pairs: tuple[str, Ref]) -> list[Array]:
+        """own @ streamed.T for each pair of a resident matrix, by name, and a received one."""
+
+        def issue(*accumulators: Ref) -> list[Array]:
+            for accumulator, (name, streamed) in zip(accumulators, pairs, strict=True):
+                plgpu.wgmma(accumulator, self.own[name], streamed.transpose((1, 0)))
+            plgpu.barrier_arrive(self.other_turn)
+            return [accumulator[...] for accumulator in accumulators]
+
+        return pl.run_scoped(
+            issue, *(plgpu.ACC((OWN, streamed.shape[0]), jnp.float32) for _, streamed in pairs)
+        )
+
+    def accumulate(self, *triples: tuple[Array, Array, Ref]) -> list[Array]:
+        """total + tile @ streamed for each triple, with the first two in registers."""
+        totals = [total for total, _, _ in triples]
+        tiles = [tile.astype(streamed.dtype) for _, tile, streamed in triples]
+        totals, tiles = lax.optimization_barrier((totals, tiles))  # or their arithmetic sinks into the turn
+        plgpu.barrier_wait(self.own_turn)
+
+        def issue(accumulators: list[Ref]) -> None:
+            for accumulator, tile, (_, _, streamed) in zip(accumulators, tiles, triples, strict=True):
+                plgpu.wgmma(accumulator, tile, streamed)
+
+        return pl.run_state(issue)([plgpu.ACC.init(total) for total in totals])
+
+
+@dataclasses.dataclass(frozen=True)
+class Worker:
+    """What a kernel's body is given."""
+
+    batch: Int[Array, ""]
+    head: Int[Array, ""]
+    first: Int[Array, ""]  # the index of its first token
+    vectors: dict[str, PyTree]  # the resident ones
+    whole: dict[str, PyTree]
+    loop: Callable[[Callable[[Step, Any], Any], Any], Any]  # folds a function over the streamed blocks
+
+
+def schedule(
+    some: Bool[Array, "B own streamed"], every: Bool[Array, "B own streamed"]
+) -> Int[Array, "B own 4"]:
+    """For each thread block, the range of blocks to stream, and a range within it that needs no mask."""
+    clear_start = jnp.argmax(every, axis=-1)
+    begun = lax.broadcasted_iota(jnp.int32, every.shape, 2) >= clear_start[..., None]
+    ends = jnp.pad(begun & ~every, [(0, 0), (0, 0), (0, 1)], constant_values=True)
+    return jnp.stack([*masks.spans(some), clear_start, jnp.argmax(ends, axis=-1)], axis=-1, dtype=jnp.int32)
+
+
+def stages(arrays: Arrays, results: dict[str, PyTree], streamed: int) -> int:
+    """How many streamed blocks fit in shared memory at once."""
+
+    def size(tree: PyTree, tokens: int) -> int:
+        return sum(
+            tokens * x.dtype.itemsize * (x.shape[3] if x.ndim == 4 else 1) for x in jax.tree.leaves(tree)
+        )
+
+    room = cards.SHARED_MEMORY - _RESERVED_BYTES - size(_matrices(arrays.resident | results), BLOCK)
+    return min(room // size(arrays.channels, streamed), _MAX_STAGES)
+
+
+def launch(
+    body: Callable[[Worker], dict[str, PyTree]],
+    arrays: Arrays,
+    ranges: Int[Array, "B own 4"],
+    *,
+    name: str,
+    results: dict[str, PyTree],
+    extras: dict[str, PyTree],
+    heads: int,
+    streamed: int,
+    last_first: bool,
+    interpret: bool,
+) -> dict[str, PyTree]:
+    """Runs `body` in every worker.
+
+    Args:
+        body: Gives its tokens' part of `results`, in registers.
+        arrays: The inputs.
+        ranges: From `schedule`.
+        name: The kernel's name in profiles and compiler dumps.
+        results: The shapes of what `body` returns. A matrix leaves through the shared memory of the resident
+            one of the same name, if there is one.
+        extras: The shapes of outputs that `body` writes itself. It finds them in `Worker.whole`.
+        heads: The number of query heads.
+        streamed: The tokens in a streamed block.
+        last_first: Starts with the last tokens, so that under a causal mask the shortest jobs come last.
+        interpret: Runs on the CPU, and raises on a data race.
+
+    Returns:
+        The results and the extras.
+    """
+    batch_size, blocks, _ = ranges.shape
+    depth = stages(arrays, results, streamed)
+    inputs, in_tree = jax.tree.flatten((ranges, arrays))
+    outputs, out_tree = jax.tree.flatten((results, extras))
+
+    def kernel(*refs: Ref) -> None:
+        ranges, arrays = in_tree.unflatten(refs[: len(inputs)])
+        results, extras = out_tree.unflatten(refs[len(inputs) : -1])
+        buffers, loaded, turns, queues = refs[-1]
+
+        batch, head, block, index = map(lax.axis_index, ("batch", "head", "block", "warpgroup"))
+        block = blocks - 1 - block if last_first else block
+        start, stop, clear_start, clear_stop = (ranges[batch, block, i] for i in range(4))
+
+        def tokens(ref: Ref, first: Array, count: int) -> Ref:
+            if ref.ndim == 4:
+                return ref.at[batch, pl.ds(first, count), lax.div(head, jnp.int32(heads // ref.shape[2]))]
+            return ref.at[batch, lax.div(head, jnp.int32(heads // ref.shape[1])), pl.ds(first, count)]
+
+        def slot_of(number: Array) -> Array:
+            return lax.rem(number, jnp.int32(depth))
+
+        def loop(visit: Callable[[Step, Any], Any], carry: Any) -> Any:
+            own_turn, other_turn = turns.at[index], turns.at[1 - index]
+
+            def step(number: Array, carry: Any) -> Any:
+                needs_mask = (number < clear_start) | (number >= clear_stop)
+                # The sign bit is 0, but the compiler cannot tell. Otherwise it would compute every wgmma's
+                # address before the loop, and run out of registers to keep them in.
+                own = {name: buffer.at[index + (number >> 31)] for name, buffer in buffers.items()}
+                return visit(
+                    Step(number * streamed, needs_mask, slot_of(number), queues, own, own_turn, other_turn),
+                    carry,
+                )
+
+            pl.when(index == 1)(lambda: plgpu.barrier_wait(own_turn))
+            carry = lax.fori_loop(start, stop, step, carry)
+            pl.when(index == 0)(lambda: plgpu.barrier_arrive(other_turn))
+            return carry
+
+        @pl.when(index == WORKERS)
+        def load() -> None:
+            plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
+
+            @pl.loop(start, stop)
+            def load_block(number: Array) -> None:
+                slot = slot_of(number)
+
+                def copy(full: Ref, source: Ref, buffer: Ref) -> None:
+                    plgpu.copy_gmem_to_smem(
+                        tokens(source, number * streamed, streamed), buffer.at[slot], full
+                    )
+
+                for channel, queue in queues.items():
+                    pl.when(number - start >= depth)(
+                        functools.partial(plgpu.barrier_wait, queue.free.at[slot])
+                    )
+                    map_refs(
+                        functools.partial(copy, queue.full.at[slot]), arrays.channels[channel], queue.buffers
+                    )
+
+        @pl.when(index < WORKERS)
+        def work() -> None:
+            plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
+            first = block * BLOCK + index * OWN
+
+            for name, ref in _matrices(arrays.resident).items():
+                plgpu.copy_gmem_to_smem(tokens(ref, first, OWN), buffers[name].at[index], loaded.at[index])
+
+            def fetch(ref: Ref) -> Array:
+                return plgpu.load(tokens(ref, first, OWN), layout=TILE.reduce(1), optimized=False)
+
+            def store(name: str, ref: Ref, value: Array) -> None:
+                if ref.ndim == 3:
+                    tokens(ref, first, OWN)[...] = value
+                    return
+                buffers[name][index] = value.astype(ref.dtype)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(buffers[name].at[index], tokens(ref, first, OWN))
+
+            vectors = {
+                name: map_refs(fetch, refs) for name, refs in arrays.resident.items() if name not in buffers
+            }
+            plgpu.barrier_wait(loaded.at[index])
+            values = body(Worker(batch, head, first, vectors, arrays.whole | extras, loop))
+            for name, refs in results.items():
+                map_refs(functools.partial(store, name), refs, values[name])
+            plgpu.wait_smem_to_gmem(0)
+
+    scratch = (
+        {name: _buffer(x, WORKERS, OWN) for name, x in _matrices(arrays.resident | results).items()},
+        plgpu.Barrier(num_arrivals=len(_matrices(arrays.resident)), num_barriers=WORKERS),
+        plgpu.Barrier(num_barriers=WORKERS),
+        {name: _queue(channel, depth, streamed) for name, channel in arrays.channels.items()},
+    )
+    values = plgpu.kernel(
+        kernel,
+        out_type=outputs,
+        scratch_types=[scratch],
+        grid=(batch_size, heads, blocks),  # the last varies fastest, so one head's blocks share the L2 cache
+        grid_names=("batch", "head", "block"),
+        num_threads=WORKERS + 1,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    )(*inputs)
+    results, extras = out_tree.unflatten(values)
+    return results | extras
+
+
+def map_refs(function: Callable[..., Any], refs: PyTree, *rest: PyTree) -> PyTree:
+    """`jax.tree.map` that keeps a tiled or sliced reference, which is a pytree, in one piece."""
+    return jax.tree.map(function, refs, *rest, is_leaf=lambda x: hasattr(x, "at"))
+
+
+def _buffer(x: Array, count: int, tokens: int) -> Any:
+    if x.ndim == 3:
+        return plgpu.SMEM((count, tokens), x.dtype)
+    for_wgmma = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+    return plgpu.SMEM((count, tokens, x.shape[3]), x.dtype, transforms=for_wgmma)
+
+
+def _queue(channel: PyTree, depth: int, tokens: int) -> Queue:
+    return Queue(
+        buffers=jax.tree.map(lambda x: _buffer(x, depth, tokens), channel),
+        full=plgpu.Barrier(num_arrivals=len(jax.tree.leaves(channel)), num_barriers=depth),
+        free=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=depth),
+    )
+
+
+def _matrices(named: dict[str, PyTree]) -> dict[str, Any]:
+    return {name: x for name, x in named.items() if getattr(x, "ndim", None) == 4}

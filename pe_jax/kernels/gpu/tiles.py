@@ -1,0 +1,195 @@
+"""From the dot products of a tile to its logits, in the same way for every kernel.
+
+A tile's first axis is always the worker's own tokens. So in the kernel that owns columns it is transposed.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int, PyTree
+
+from pe_jax.kernels import masks
+from pe_jax.kernels.call import Operands, Options, Sequence
+from pe_jax.kernels.gpu import lags, pipeline
+from pe_jax.kernels.gpu.pairwise import Hook, Terms
+from pe_jax.kernels.gpu.pipeline import BLOCK, OWN, TILE, Arrays, Ref, Step, Worker
+
+LOG2_E = math.log2(math.e)
+
+
+class Inputs(NamedTuple):
+    """The kernels' arrays. Lengths are multiples of 128, and widths of 64."""
+
+    q: Float[Array, "B T H D"]  # after the `query` hook
+    k: Float[Array, "B S H_kv D"]
+    v: Float[Array, "B S H_kv D_v"]
+    terms: Terms
+    table: Float[Array, "H lags"] | None  # from `lags.table`
+    segments: tuple[Int[Array, "B T"], Int[Array, "B S"]] | tuple[None, None]
+    shift: Int[Array, "B"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """One kernel's way through the matrix of logits."""
+
+    options: Options
+    hook: Hook | None
+    owns_rows: bool  # whether queries stay put while keys stream, or the reverse
+    streamed: int  # the tokens in a streamed block
+
+    @property
+    def unit(self) -> float:
+        """The logit that a value of 1 from `Tile.logits` stands for.
+
+        Where nothing is added to the dot products, the scale joins the multiplication inside the softmax.
+        """
+        return self.options.scale if self.options.scale > 0 and is_plain(self.options) else 1.0
+
+    @property
+    def band(self) -> lags.Band | None:
+        reach = lags.horizon(self.options)
+        return None if reach is None else lags.Band(self.options, reach, *self.orient(OWN, self.streamed))
+
+    def orient(self, a: Any, b: Any) -> tuple[Any, Any]:
+        """Turns (rows, columns) into (own, streamed), and back."""
+        return (a, b) if self.owns_rows else (b, a)
+
+    def arrays(self, inputs: Inputs, resident: dict[str, PyTree], channels: dict[str, PyTree]) -> Arrays:
+        """Adds to a kernel's own arrays those that `Tile` reads. The channel "logits" has to exist."""
+        terms = inputs.terms
+        row_segments, col_segments = jax.tree.map(lambda x: x[:, None], inputs.segments)
+        own, streamed = self.orient(
+            {"terms": terms.rows, "segments": row_segments}, {"terms": terms.cols, "segments": col_segments}
+        )
+        whole = {"terms": terms.head, "shift": inputs.shift}
+        if self.band and inputs.table is not None:
+            near = self.band.tiles(inputs.table, inputs.shift)
+            whole |= {"table": inputs.table, "near": near if self.owns_rows else near.swapaxes(3, 4)}
+        return Arrays(resident | own, channels | {"logits": channels["logits"] | streamed}, whole)
+
+    def launch(
+        self, body: Callable[["Tile"], dict[str, PyTree]], inputs: Inputs, arrays: Arrays, **outputs: Any
+    ) -> dict[str, PyTree]:
+        """Runs `body` over the tiles that the mask leaves. See `pipeline.launch` for the outputs."""
+        rows, cols = (Sequence(None, segments, {}) for segments in inputs.segments)  # type: ignore[arg-type]
+        operands = Operands(*inputs[:3], {}, rows, cols, inputs.shift, jnp.int32(0))
+        tables = masks.blocks(self.options, operands, *self.orient(BLOCK, self.streamed))
+        return pipeline.launch(
+            lambda worker: body(Tile(self, worker)),
+            arrays,
+            pipeline.schedule(*(x if self.owns_rows else x.swapaxes(1, 2) for x in tables)),
+            heads=inputs.q.shape[2],
+            streamed=self.streamed,
+            last_first=self.owns_rows,
+            interpret=self.options.interpret,
+            **outputs,
+        )
+
+
+class Tile:
+    """A worker's means of scoring its own tokens against a streamed block."""
+
+    def __init__(self, sweep: Sweep, worker: Worker) -> None:
+        self.sweep, self.worker, self.shape = sweep, worker, (OWN, sweep.streamed)
+        self._head_terms = [ref[worker.head] for ref in worker.whole["terms"]]
+
+    def logits(
+        self, products: Array, step: Step, block: dict[str, PyTree]
+    ) -> tuple[Array, Callable[[Array], tuple[Array, Terms]]]:
+        """The masked logits, in `Sweep.unit`s, and a function that takes their cotangent back through the hook.
+
+        `block` is what the channel "logits" brought.
+        """
+        sweep, hook = self.sweep, self.sweep.hook
+        logits = products if sweep.unit == sweep.options.scale else products * sweep.options.scale
+        if sweep.band:
+            logits = self._add_lag_bias(logits, step)
+
+        def mask(logits: Array) -> Array:
+            if masks.band(sweep.options) == (None, None) and block["segments"] is None:
+                return logits
+            return lax.cond(step.needs_mask, lambda x: self._mask(x, step, block), lambda x: x, logits)
+
+        terms = Terms(self._head_terms, *self._vectors("terms", block))
+        if hook is None:
+            return mask(logits), lambda cotangent: (cotangent, terms)
+        pull_back = functools.partial(hook.pull_back, logits, terms, spread=self.spread)
+        if sweep.options.encoding.has("score"):
+            return mask(hook.apply(logits, terms, self.spread)), pull_back
+        # A bias leaves -inf as it is. With no branch between it and its derivative, they need fewer registers.
+        return hook.apply(mask(logits), terms, self.spread), pull_back
+
+    def spread(self, x: Array) -> Array:
+        """A tile of a scalar, or the tile itself."""
+        return x if x.ndim else full(self.shape, x)
+
+    def spread_own(self, x: Array) -> Array:
+        """A tile of one value for each own token."""
+        return spread_rows(x, self.sweep.streamed)
+
+    def spread_streamed(self, ref: Ref) -> Array:
+        """A tile of one value for each streamed token, from shared memory."""
+        vector = plgpu.load(ref, layout=TILE.reduce(0))
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, [1]), TILE)
+
+    def corner(self, step: Step) -> Int[Array, ""]:
+        """The distance from the tile's first column to its first row."""
+        first_row, first_col = self.sweep.orient(self.worker.first, step.first)
+        shift = self.sweep.options.shift
+        return (
+            first_row
+            - first_col
+            + (self.worker.whole["shift"][self.worker.batch] if shift is None else shift)
+        )
+
+    def _vectors(self, name: str, block: dict[str, PyTree]) -> tuple[PyTree, PyTree]:
+        own = jax.tree.map(self.spread_own, self.worker.vectors[name])
+        return self.sweep.orient(own, pipeline.map_refs(self.spread_streamed, block[name]))
+
+    def _mask(self, logits: Array, step: Step, block: dict[str, PyTree]) -> Array:
+        own, streamed = (plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=TILE) for axis in (0, 1))
+        # Only bits 1 and 2 of a streamed index differ between threads. Set apart, the rest are constants to
+        # the compiler, and take no registers.
+        by_thread, constant = own - lax.optimization_barrier(streamed & 6), streamed & ~6
+        corner = self.corner(step)
+        distance = corner + by_thread - constant if self.sweep.owns_rows else corner - by_thread + constant
+        visible = masks.visible(self.sweep.options, distance, *self._vectors("segments", block))
+        return jnp.where(visible, logits, -jnp.inf)
+
+    def _add_lag_bias(self, logits: Array, step: Step) -> Array:
+        worker, band, tiles = self.worker, self.sweep.band, self.worker.whole["near"]
+        assert band is not None
+        number = band.number(self.corner(step))
+        is_near = (number >= 0) & (number < band.count)
+
+        def add_near(logits: Array) -> Array:
+            tile = tiles.at[worker.batch if tiles.shape[0] > 1 else 0, worker.head, number]
+            return logits + plgpu.load(tile, layout=TILE, optimized=False)
+
+        far_bias = worker.whole["table"][worker.head, jnp.where(number < 0, 0, 2 * band.reach)]
+        logits += jnp.where(is_near, 0.0, far_bias)
+        return lax.cond(is_near, add_near, lambda x: x, logits)
+
+
+def is_plain(options: Options) -> bool:
+    """Whether the logits are just the scaled dot products."""
+    return not (options.encoding.has("lag_bias") or options.encoding.has("score"))
+
+
+def full(shape: tuple[int, ...], value: float | Array) -> Array:
+    """A constant in registers: a tile, or one value for each own token."""
+    value = jnp.float32(value) if isinstance(value, float) else value
+    return plgpu.layout_cast(lax.broadcast(value, shape), TILE if len(shape) == 2 else TILE.reduce(1))
+
+
+def spread_rows(x: Array, width: int) -> Array:
+    """Repeats one value for each own token `width` times."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, (OWN, width), [0]), TILE)
