@@ -13,6 +13,7 @@ from pe_jax.encodings import (
     Sinusoidal,
     T5Bias,
     XPos,
+    scalings,
 )
 from pe_jax.encodings.base import Context, Encoding, Layer, Prepared, Tokens
 from pe_jax.encodings.compose import Compose
@@ -44,4 +45,5 @@ __all__ = [
     "attention",
     "pope",
     "rope",
+    "scalings",
 ]

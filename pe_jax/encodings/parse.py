@@ -1,4 +1,7 @@
-"""Encodings as text, for configs and the command line: `rope(base=5e5)`, `t5+rope`, `my_pe.py:Damped`."""
+"""Encodings as text, for configs and the command line.
+
+For example `rope(base=5e5)`, `rope(scaling=linear(factor=4))`, `t5+rope` and `my_pe.py:Damped`.
+"""
 
 import ast
 import dataclasses
@@ -15,7 +18,9 @@ from pe_jax import values
 from pe_jax.encodings import ENCODINGS
 from pe_jax.encodings.base import Encoding
 from pe_jax.encodings.compose import Compose
-from pe_jax.errors import UserError, require, unknown
+from pe_jax.encodings.rope import RoPE
+from pe_jax.encodings.scalings import SCALINGS, Scaling
+from pe_jax.errors import UserError, require, require_choice, unknown
 
 _PART = re.compile(r"(?:(?P<file>.+\.py):)?(?P<name>[\w-]+)\s*(?:\((?P<options>.*)\))?", re.DOTALL)
 
@@ -28,6 +33,41 @@ def parse(text: str) -> Encoding:
     """
     parts = [_build(part) for part in _parts(text)]
     return parts[0] if len(parts) == 1 else Compose(*parts)
+
+
+def scaling(text: str, **defaults: Any) -> Scaling | None:
+    """The scaling of RoPE that `text` describes, or None for "none". It takes those `defaults` that it can.
+
+    >>> scaling("linear(factor=4)").factor
+    4.0
+    """
+    part = _PART.fullmatch(text.strip())
+    if part is None or part["file"]:
+        raise UserError(f"cannot read the scaling {text!r}; write name or name(option=value)")
+    if part[0].lower() in ("none", "null"):
+        return None
+    require_choice("scaling", name := part["name"].lower(), SCALINGS)
+    known = {field.name for field in dataclasses.fields(SCALINGS[name])}
+    options = {key: value for key, value in defaults.items() if key in known}
+    options |= {key: _literal(value) for key, value in _options(part).items()}
+    return values.build(SCALINGS[name], options, f"{name}.")
+
+
+def unparse(item: Encoding | Scaling) -> str:
+    """The text of a built-in encoding or scaling, without the options that have their defaults.
+
+    >>> unparse(parse("T5 + RoPE(base=10000, scaling=NTK(factor=2))"))
+    't5+rope(scaling=ntk(factor=2.0))'
+    """
+    if isinstance(item, Compose):
+        return "+".join(map(unparse, item.parts))
+    name = next(name for name, cls in (*ENCODINGS.items(), *SCALINGS.items()) if cls is type(item))
+    options = ", ".join(
+        f"{field.name}={unparse(value) if isinstance(value, Scaling) else value}"
+        for field in dataclasses.fields(item)
+        if (value := getattr(item, field.name)) != field.default
+    )
+    return f"{name}({options})" if options else name
 
 
 def files(text: str) -> list[str]:
@@ -79,7 +119,11 @@ def _build(part: re.Match) -> Encoding:
         or "__dataclass_fields__" in vars(cls),
         f"{name} has options, so it needs the decorator @dataclasses.dataclass(frozen=True)",
     )
-    return values.build(cls, {key: _literal(value) for key, value in _options(part).items()}, f"{name}.")
+    options = {
+        key: scaling(value) if key == "scaling" and issubclass(cls, RoPE) else _literal(value)
+        for key, value in _options(part).items()
+    }
+    return values.build(cls, options, f"{name}.")
 
 
 def _literal(text: str) -> Any:

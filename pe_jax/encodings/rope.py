@@ -1,14 +1,18 @@
 """Rotary position embeddings."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pe_jax.encodings import angles
-from pe_jax.encodings.base import Context, Encoding, Params
+from pe_jax.encodings import angles, hf
+from pe_jax.encodings.base import Context, Encoding, Params, check_positions
+from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.scalings import Scaling
 from pe_jax.errors import require, require_choice
 
 
@@ -22,16 +26,40 @@ class RoPE(Encoding):
         base: The slowest frequency is nearly 1 / base.
         layout: "half" pairs channels (i, i + r/2), as Llama does; "interleaved" pairs (2i, 2i + 1), as GPT-J.
         fraction: The first r = int(D * fraction) channels rotate, and the rest pass through.
+        scaling: One of `pe.scalings`, which changes the frequencies to suit a longer context.
     """
 
     base: float = 10_000.0
     layout: str = "half"
     fraction: float = 1.0
+    scaling: Scaling | None = None
 
     def __post_init__(self) -> None:
         require(self.base > 0, f"RoPE's base must be positive, not {self.base}")
         require(0 < self.fraction <= 1, f"RoPE's fraction must be in (0, 1], not {self.fraction}")
         require_choice("layout", self.layout, ("half", "interleaved"))
+        require(
+            self.scaling is None or isinstance(self.scaling, Scaling),
+            f"RoPE's scaling must be an instance such as pe.scalings.Linear(4), not {self.scaling!r}",
+        )
+
+    @classmethod
+    def from_hf(cls, config: Mapping[str, Any], *, layer_type: str | None = None) -> Self:
+        """The RoPE of a Hugging Face `config.json`, in the schema of transformers 4 or 5.
+
+        `layer_type`, such as "full_attention", chooses where a model has more than one.
+
+        >>> RoPE.from_hf({"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 4}}).scaling.factor
+        4.0
+        """
+        return cls(**hf.rope_options(config, layer_type))
+
+    @property
+    def max_length(self) -> int | None:
+        return None if self.scaling is None else self.scaling.max_length
+
+    def at_length(self, length: int) -> Self:
+        return dataclasses.replace(self, scaling=self.scaling and self.scaling.at_length(length))
 
     def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
         return self._rotate(q, positions)
@@ -46,12 +74,17 @@ class RoPE(Encoding):
             rotated > 0 and rotated % 2 == 0,
             f"RoPE rotates pairs of channels, but a fraction of {self.fraction} of {width} is {rotated}",
         )
-        frequencies = angles.geometric(self.base, rotated // 2)
+        frequencies = (self.scaling.frequencies if self.scaling else angles.geometric)(
+            self.base, rotated // 2
+        )
 
         # A pair's first channel gets the negative angle, which makes both channels x cos + partner sin.
         gap = rotated // 2 if self.layout == "half" else 1
         signed = np.stack([-frequencies, frequencies], axis=0 if self.layout == "half" else 1).ravel()
         cos, sin = angles.cos_sin(positions, np.pad(signed, (0, width - rotated)))
+        if self.scaling and self.scaling.amplitude != 1:
+            gain = np.where(np.arange(width) < rotated, self.scaling.amplitude, 1).astype(np.float32)
+            cos, sin = (table * gain.reshape(*[1] * positions.ndim, width) for table in (cos, sin))
 
         # Rolls rather than strided slices, which a TPU kernel cannot hold.
         partner = jnp.roll(x, gap, axis=-1)
@@ -69,6 +102,7 @@ def rope(
     base: float = 10_000.0,
     layout: str = "half",
     fraction: float = 1.0,
+    scaling: Scaling | None = None,
 ) -> Float[Array, "... T H D"]:
     """Applies `RoPE`, which describes the options, to queries or keys. The result has the dtype of `x`.
 
@@ -78,5 +112,13 @@ def rope(
     """
     x, positions = jnp.asarray(x), jnp.asarray(positions)
     angles.check_heads_and_positions(x, positions)
-    encoding = RoPE(base, layout, fraction)
+    encoding = RoPE(base, layout, fraction, scaling)
+    check_positions(encoding, positions)
     return encoding._rotate(x.astype(jnp.float32), angles.over_heads(positions, x.ndim)).astype(x.dtype)
+
+
+def with_scaling(encoding: Encoding, scaling: Scaling) -> Encoding:
+    """`encoding`, with this scaling in place of its own in each `RoPE` that it holds."""
+    if isinstance(encoding, Compose):
+        return Compose(*(with_scaling(part, scaling) for part in encoding.parts))
+    return dataclasses.replace(encoding, scaling=scaling) if isinstance(encoding, RoPE) else encoding

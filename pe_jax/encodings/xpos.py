@@ -46,7 +46,8 @@ class XPos(Encoding):
         return self.centre + _REACH * self.scale_base
 
     def at_length(self, length: int) -> Self:
-        return dataclasses.replace(self, centre=min(length // 2, _REACH * self.scale_base))
+        steps = -(-length // (2 * self.scale_base))  # in whole steps, so that nearby lengths share a program
+        return dataclasses.replace(self, centre=min(steps, _REACH) * self.scale_base)
 
     def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
         return self._rope.query({}, q, positions, context) * self._decay(positions - self.centre, q.shape[-1])
