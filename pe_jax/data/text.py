@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import json
 import re
 import sys
 import zlib
@@ -25,6 +26,20 @@ _WINDOWS = {code: bytes([code]).decode("cp1252", "ignore") or chr(code) for code
 def read(path: epath.Path) -> str:
     """The whole text. See `blocks`."""
     return "".join(blocks(path))
+
+
+def read_json(path: epath.Path) -> Any:
+    """A file that is one JSON value. See `blocks`."""
+    return parse_json(read(path), str(path))
+
+
+def parse_json(content: str, where: str) -> Any:
+    """The value of JSON text. A message about a fault starts with `where`."""
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) and "\n" in content else ""
+        raise UserError(f"{where}{line}: not valid JSON ({getattr(error, 'msg', error)})") from None
 
 
 def lines(path: epath.Path) -> Iterator[tuple[int, str]]:

@@ -3,6 +3,7 @@
 import abc
 import functools
 import io
+import json
 import logging
 import re
 from collections.abc import Iterable, Sequence
@@ -146,27 +147,32 @@ class HuggingFace(Tokenizer):
 
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
-        self._model = model = optional("tokenizers", "hf").Tokenizer.from_str(content.decode())
-        model.no_truncation()
-        model.no_padding()
-        model.encode_special_tokens = True  # in a text, "<|endoftext|>" is text
+        self._spec = json.loads(content) | {"truncation": None, "padding": None}
+        model = optional("tokenizers", "hf").Tokenizer.from_str(json.dumps(self._spec))
+        # In a text, "<|endoftext|>" is text. From version 1 that is an argument, of a compiled tokenizer.
+        if hasattr(model, "compile"):
+            model = model.compile()
+            self._encode = functools.partial(model.encode_batch, encode_special_tokens=True)
+        else:
+            model.encode_special_tokens, self._encode = True, model.encode_batch_fast
+        self._model = model
         self.vocab_size = model.get_vocab_size()
         found = [token for token in map(model.token_to_id, self._SEPARATORS) if token is not None]
         require(found, f"the tokenizer needs one of {', '.join(self._SEPARATORS)} to separate documents")
         self.separator = found[0]
 
     def encode_batch(self, texts: list[str]) -> list[Tokens]:
-        return [
-            np.array(e.ids, np.int32) for e in self._model.encode_batch_fast(texts, add_special_tokens=False)
-        ]
+        return [np.array(e.ids, np.int32) for e in self._encode(texts, add_special_tokens=False)]
 
     def decode(self, tokens: Sequence[int] | Tokens) -> str:
         return self._model.decode([int(token) for token in tokens])
 
     @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
-        byte_level = "ByteLevel" in str(self._model.decoder)  # where one character of a piece is one byte
-        special = {token for token, added in self._model.get_added_tokens_decoder().items() if added.special}
+        byte_level = "ByteLevel" in str(
+            self._spec.get("decoder")
+        )  # where one character of a piece is one byte
+        special = {added["id"] for added in self._spec.get("added_tokens", []) if added["special"]}
 
         def length(token: int) -> int:
             piece = "" if token in special else self._model.id_to_token(token) or ""

@@ -5,6 +5,7 @@ too. So each row also has a control: the same targets with the context cut to th
 """
 
 import dataclasses
+import hashlib
 import itertools
 import logging
 import math
@@ -16,7 +17,8 @@ from jaxtyping import Float, Int
 
 from pe_jax.data.dataset import Split
 from pe_jax.errors import require
-from pe_jax.evaluation.subject import Progress, Subject, token_losses
+from pe_jax.evaluation import statistics
+from pe_jax.evaluation.subject import Progress, Rows, Subject, stages, token_losses, unwatched
 from pe_jax.models.language import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 DEFAULT_TOKENS = 8192
 
 _MULTIPLES = (1, 2, 4, 10)  # of the training length
+_DEFAULT_BUDGET = 2**18  # input tokens at the longest length, unless the number of targets is given
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,11 @@ class Targets:
     @property
     def documents(self) -> Int[np.ndarray, "runs"]:
         return np.searchsorted(self.split.offsets, self.ends - 1, side="right") - 1
+
+    @property
+    def digest(self) -> str:
+        """Equal for two runs when they are scored on the same tokens."""
+        return hashlib.sha256(self.sequences(self.span).astype("<i8").tobytes()).hexdigest()[:16]
 
     def sequences(self, length: int) -> Int[np.ndarray, "runs length+1"]:
         """The inputs of `length` tokens whose last predictions are the targets, and the last target."""
@@ -60,24 +68,28 @@ def choose_lengths(
         return asked
     limits = [(_longest(split), "the longest held-out document") for split in splits]
     limits += [(decoder.max_length, "the encoding") for decoder in decoders if decoder.max_length]
-    limit, cause = min(limits)
+    limit, cause = min(limits, default=(max(wanted), ""))
     lengths = [length for length in wanted if length <= limit] or [limit]
     if lengths != wanted:
         log.warning("Evaluating up to length %d only: %s allows %d.", lengths[-1], cause, limit)
     return lengths
 
 
-def choose_targets(split: Split, lengths: Sequence[int], train_length: int, tokens: int) -> Targets:
+def choose_targets(split: Split, lengths: Sequence[int], train_length: int, tokens: int | None) -> Targets:
     """About `tokens` targets, spread evenly over all that the longest length allows.
 
     They are the last half of the shortest context, so each has at least half of every context before it.
+    Each such run of targets costs a pass at every length, so by default there are fewer at great lengths.
     """
+    half = max(min(*lengths, train_length) // 2, 1)
+    if tokens is None:
+        tokens = min(DEFAULT_TOKENS, half * max(_DEFAULT_BUDGET // max(lengths), 1))
     require(tokens > 0, f"the number of target tokens must be positive, not {tokens}")
     require(
         max(lengths) <= _longest(split),
         f"no held-out document is long enough for length {max(lengths)}: the longest allows {_longest(split)}",
     )
-    span = min(max(min(*lengths, train_length) // 2, 1), tokens)
+    span = min(half, tokens)
     first_ends = split.offsets[:-1] + max(lengths) + 1
     counts = np.maximum((split.offsets[1:] - first_ends) // span + 1, 0)
     totals = np.cumsum(counts)
@@ -88,44 +100,65 @@ def choose_targets(split: Split, lengths: Sequence[int], train_length: int, toke
     return Targets(split, tuple(sorted(set(lengths))), span, ends)
 
 
-def cost(subject: Subject, targets: Targets) -> int:
-    """The tokens that `evaluate` puts through the model."""
-    return len(targets.ends) * sum(_contexts(subject, targets))
-
-
-def evaluate(subject: Subject, targets: Targets, progress: Progress = lambda _: None) -> list[dict[str, Any]]:
-    """One row for each length. Losses are in nats a token."""
+def evaluate(subject: Subject, targets: Targets, progress: Progress = unwatched) -> Rows:
+    """One row for each length. Losses are in nats a token, and a margin is half of a 95% interval."""
+    contexts = sorted({*targets.lengths, min(subject.train_length, targets.lengths[-1])})
+    parts = stages(progress, [n * subject.model.flops_per_token(n) for n in contexts])
     losses = {
-        n: token_losses(subject.model, targets.sequences(n), progress) for n in _contexts(subject, targets)
+        n: token_losses(subject.model, targets.sequences(n), part)
+        for n, part in zip(contexts, parts, strict=True)
     }
+    _, document = np.unique(targets.documents, return_inverse=True)
+    counts = np.bincount(document) * targets.span
     size = int(subject.tokenizer.byte_lengths[targets.sequences(targets.span)[:, 1:]].sum())
 
     def row(length: int) -> dict[str, Any]:
         scored, control = (losses[n][:, -targets.span :] for n in (length, min(length, subject.train_length)))
+        sums, control_sums = (np.bincount(document, x.sum(axis=1)) for x in (scored, control))
         return {
             "run": subject.name,
             "length": length,
             "loss": float(scored.mean()),
+            "loss_margin": statistics.clustered_margin(sums, counts),
             "perplexity": float(np.exp(scored.mean())),
             "bits_per_byte": float(scored.sum() / math.log(2) / size),
             "control_loss": float(control.mean()),
+            "gain": float((control - scored).mean()),
+            "gain_margin": statistics.clustered_margin(control_sums - sums, counts),
             "tokens": scored.size,
             "bytes": size,
-            "documents": len(set(targets.documents)),
+            "documents": len(counts),
             "train_length": subject.train_length,
+            "targets": targets.digest,
+            "by_document": {"loss": (sums / counts).tolist(), "tokens": counts.tolist()},
             "by_position": _by_position(losses[length]),
         }
 
     return [row(length) for length in targets.lengths]
 
 
+def compare(rows: Rows) -> Rows:
+    """Adds each row's loss less the first run's, paired by document, where both have the same targets."""
+    baselines = {(row["length"], row["targets"]): row for row in rows if row["run"] == rows[0]["run"]}
+
+    def difference(row: dict[str, Any]) -> dict[str, Any]:
+        baseline = baselines.get((row["length"], row["targets"]), row)
+        if baseline is row:
+            return {}
+        counts = np.array(row["by_document"]["tokens"])
+        sums = np.subtract(row["by_document"]["loss"], baseline["by_document"]["loss"]) * counts
+        return {
+            "baseline": baseline["run"],
+            "difference": row["loss"] - baseline["loss"],
+            "difference_margin": statistics.clustered_margin(sums, counts),
+        }
+
+    return [row | difference(row) for row in rows]
+
+
 def _longest(split: Split) -> int:
     """The longest input that one document gives: its last token is only a target."""
     return int(np.diff(split.offsets).max()) - 1
-
-
-def _contexts(subject: Subject, targets: Targets) -> list[int]:
-    return sorted({*targets.lengths, min(subject.train_length, targets.lengths[-1])})
 
 
 def _by_position(losses: Float[np.ndarray, "runs length"]) -> list[dict[str, Any]]:

@@ -2,16 +2,17 @@
 
 import io
 import itertools
+import warnings
 from typing import Any
 
+import numpy as np
 from etils import epath
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pe_jax import storage, values
 from pe_jax.errors import require_choice
-
-Rows = list[dict[str, Any]]
+from pe_jax.evaluation.subject import Rows
 
 
 def length(rows: Rows) -> Figure:
@@ -24,9 +25,14 @@ def length(rows: Rows) -> Figure:
         lengths = [row["length"] for row in run]
         (line,) = left.plot(lengths, [row["loss"] for row in run], marker="o")
         left.plot(lengths, [row["control_loss"] for row in run], ":", color=line.get_color())
+        # The band is the gain's interval: where it leaves out the control, the extra context mattered.
+        losses, margins = np.array([[row["loss"], row["gain_margin"] or 0] for row in run]).T
+        left.fill_between(
+            lengths, losses - margins, losses + margins, color=line.get_color(), alpha=0.15, lw=0
+        )
         bins = run[-1]["by_position"]
         right.plot([b["stop"] for b in bins], [b["loss"] for b in bins], color=line.get_color())
-        handles.append((line, name.replace("$", r"\$")))
+        handles.append((line, literal(name)))
     handles.append((left.plot([], [], ":", color="grey")[0], "context cut to the training length"))
     left.legend(*zip(*handles, strict=True), frameon=False)
 
@@ -35,9 +41,66 @@ def length(rows: Rows) -> Figure:
     )
     right.set(title="Along the longest context", xlabel="position")
     for axes in (left, right):
-        _length_axis(axes, {row["train_length"] for row in rows})
+        length_axis(axes, {row["train_length"] for row in rows})
     left.set_xticks(ticks := sorted({row["length"] for row in rows}), map(values.short, ticks))
     return figure
+
+
+def retrieval(rows: Rows) -> Figure:
+    """Exact match on the length x depth grid: a row of maps for each run, and a column for each task."""
+    runs, tasks, lengths, depths = (distinct(rows, key) for key in ("run", "task", "length", "depth"))
+    size = len(tasks) * (1.1 + 0.5 * max(len(lengths), 3)) + 1, len(runs) * (1.3 + 0.3 * len(depths))
+    figure = Figure(figsize=size, layout="constrained")
+    cells = {(row["run"], row["task"], row["length"], row["depth"]): row["exact_match"] for row in rows}
+    for run, strip in zip(runs, figure.subfigures(len(runs), squeeze=False).flat, strict=True):
+        strip.suptitle(literal(run), fontweight="bold", fontsize="medium")
+        for task, axes in zip(tasks, strip.subplots(1, len(tasks), squeeze=False).flat, strict=True):
+            grid = np.array([[cells.get((run, task, n, depth), np.nan) for n in lengths] for depth in depths])
+            image = axes.imshow(grid, vmin=0, vmax=1, aspect="auto")
+            for (y, x), share in np.ndenumerate(grid):
+                colour = "black" if share > 0.6 else "white"
+                axes.text(x, y, f"{share:.0%}", ha="center", va="center", color=colour, fontsize="small")
+            axes.set_xticks(range(len(lengths)), map(values.short, lengths))
+            axes.set_yticks(range(len(depths)), (f"{depth:.0%}" for depth in depths))
+            axes.set(title=task, xlabel="length (tokens)", ylabel="depth" if task == tasks[0] else "")
+        strip.colorbar(image, ax=axes, label="exact match")
+    return figure
+
+
+def dots(rows: Rows, key: str | None, value: str, error: str) -> Figure:
+    """Each run's `value`, plus and minus its `error`: on one line for each `key`, or else for each run."""
+    runs, lines = distinct(rows, "run"), distinct(rows, key or "run")
+    height = 1.2 + len(lines) * max(0.2, 0.08 * len(runs)) + 0.22 * len(runs) * bool(key)
+    figure = Figure(figsize=(9, height), layout="constrained")
+    axes, handles = figure.subplots(), []
+    for number, run in enumerate(runs):
+        own = [row for row in rows if row["run"] == run]
+        nudge = 0.7 * ((number + 0.5) / len(runs) - 0.5) if key else 0
+        places = [lines.index(row[key or "run"]) + nudge for row in own]
+        errors = [row.get(error) or 0 for row in own]
+        handles.append(axes.errorbar([row[value] for row in own], places, xerr=errors, fmt="o", ms=4, lw=1))
+    labels = [literal(run) for run in runs]
+    if chance := {lines.index(row[key or "run"]): row["chance"] for row in rows if "chance" in row}:
+        places = np.array(list(chance))
+        handles.append(axes.vlines(list(chance.values()), places - 0.5, places + 0.5, "grey", ":"))
+        labels.append("chance")
+    if key:
+        figure.legend(handles, labels, loc="outside upper right", frameon=False)
+    axes.set_yticks(range(len(lines)), map(literal, lines), fontsize="small")
+    axes.set(xlabel=f"{value} \u00b1 {error}".replace("_", " "), ylim=(len(lines) - 0.5, -0.5))
+    axes.grid(axis="y", color="whitesmoke")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def distinct(rows: Rows, key: str) -> list[Any]:
+    """The values under `key`, in the order that they first appear."""
+    return list(dict.fromkeys(row[key] for row in rows))
+
+
+def literal(name: object) -> str:
+    """A name that Matplotlib will not read as mathematics."""
+    return str(name).replace("$", r"\$")
 
 
 def check_name(path: epath.Path) -> str:
@@ -47,11 +110,17 @@ def check_name(path: epath.Path) -> str:
 
 
 def save(figure: Figure, path: epath.Path) -> None:
-    figure.savefig(content := io.BytesIO(), format=check_name(path), dpi=130)
-    storage.write(path, content.getvalue())
+    storage.write(path, render(figure, check_name(path)))
 
 
-def _length_axis(axes: Axes, train_lengths: set[int]) -> None:
+def render(figure: Figure, kind: str) -> bytes:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")  # for odd names
+        figure.savefig(content := io.BytesIO(), format=kind, dpi=130)
+    return content.getvalue()
+
+
+def length_axis(axes: Axes, train_lengths: set[int]) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(lambda value, _: values.short(int(value)))
     axes.spines[["top", "right"]].set_visible(False)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pe_jax.errors import require_positive
-from pe_jax.evaluation import length
+from pe_jax.evaluation import length, retrieval
 from pe_jax.evaluation.subject import Subject
 from pe_jax.tasks.base import Task
 
@@ -17,9 +17,10 @@ class EvalConfig:
     every: int | None = None
     lengths: tuple[int, ...] | None = None
     tokens: int = length.DEFAULT_TOKENS
+    trials: int = retrieval.DEFAULT_TRIALS
 
     def __post_init__(self) -> None:
-        require_positive("eval", self, "every", "tokens")
+        require_positive("eval", self, "every", "tokens", "trials")
 
 
 class Outcome(NamedTuple):
@@ -42,7 +43,21 @@ def _length(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluation:
     return evaluate
 
 
-_EVALUATIONS = {"length": _length}
+def _retrieval(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluation:
+    split, tokenizer = task.dataset.splits["validation"], task.dataset.tokenizer
+    lengths = length.choose_lengths(config.lengths, task.length, [abstract_model], [])
+    grid = retrieval.Grid(task.config.kinds, lengths, trials=config.trials)
+    cells = grid.problems(tokenizer, split.tokens)
+
+    def evaluate(name: str, model: Any) -> Outcome:
+        rows = retrieval.evaluate(Subject(name, model, tokenizer, task.length), cells)
+        worst_last = sorted(rows, key=lambda row: -row["exact_match"])
+        return Outcome(rows, {f"{row['task']}/{row['length']}": row["exact_match"] for row in worst_last})
+
+    return evaluate
+
+
+_EVALUATIONS = {"length": _length, "retrieval": _retrieval}
 
 
 def for_task(config: EvalConfig, task: Task, abstract_model: Any) -> dict[str, Evaluation]:

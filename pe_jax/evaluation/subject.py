@@ -1,7 +1,8 @@
 """The model under evaluation, and the one way to run it over many sequences."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +15,8 @@ from pe_jax.models.language import LanguageModel
 
 _TOKENS_AT_ONCE = 4096  # for each shard of the batch
 
-Progress = Callable[[int], None]  # told of each number of tokens done
+Rows = list[dict[str, Any]]  # what an evaluation gives: plain values, with the subject's name under "run"
+Progress = Callable[[float], None]  # told what share of the work is done
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +25,25 @@ class Subject:
     model: LanguageModel
     tokenizer: Tokenizer
     train_length: int
+    stop_tokens: tuple[int, ...] = ()  # that end a generation, beside the separator
+
+
+def unwatched(share: float) -> None:
+    """The `Progress` that shows nothing."""
+
+
+def stages(progress: Progress, costs: Sequence[float]) -> list[Progress]:
+    """A `Progress` for each part of some work, given what each part costs."""
+    edges = np.cumsum([0, *costs]) / sum(costs)
+
+    def stage(start: float, stop: float) -> Progress:
+        return lambda share: progress(start + share * (stop - start))
+
+    return list(map(stage, edges, edges[1:]))
 
 
 def token_losses(
-    model: LanguageModel, sequences: Int[np.ndarray, "N T+1"], progress: Progress = lambda _: None
+    model: LanguageModel, sequences: Int[np.ndarray, "N T+1"], progress: Progress = unwatched
 ) -> Float[np.ndarray, "N T"]:
     """The loss of each token but the first, given those before it, on the active mesh.
 
@@ -39,7 +56,7 @@ def token_losses(
     for start in range(0, count, size):
         batch = sequences[start : start + size].astype(np.int32)
         results.append(np.asarray(_losses(model, np.resize(batch, (size, length + 1))))[: len(batch)])
-        progress(len(batch) * length)
+        progress((start + len(batch)) / count)
     return np.concatenate(results).astype(np.float64)
 
 

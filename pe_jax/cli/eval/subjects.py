@@ -1,99 +1,209 @@
-"""From the RUN arguments to models and their held-out text."""
+"""What every evaluation does: open the RUN arguments, measure each model, keep the rows and show them."""
 
 import argparse
 import contextlib
 import dataclasses
-import os
-from collections.abc import Iterator
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 from etils import epath
+from matplotlib.figure import Figure
 from rich import progress
 
 from pe_jax import storage, values
 from pe_jax.cli import common
 from pe_jax.console import stderr
-from pe_jax.data import prepare
-from pe_jax.data.dataset import Split
+from pe_jax.encodings import parse
 from pe_jax.errors import require
 from pe_jax.evaluation import plots
-from pe_jax.evaluation.subject import Progress, Subject
-from pe_jax.models import sharding
-from pe_jax.models.language import LanguageModel
-from pe_jax.training import hosts, run
+from pe_jax.evaluation.report.tables import Summary
+from pe_jax.evaluation.subject import Progress, Rows, Subject
+from pe_jax.models import public, sharding
+from pe_jax.training import hosts, run, sources
+from pe_jax.training.sources import Source
+
+log = logging.getLogger(__name__)
+
+# The arguments that choose the models or the output. The others say what was measured.
+_SHARED = ("runs", "scaling", "plot", "mesh", "trust_code", "json", "coordinator", "hosts", "host_index")
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """How an evaluation's rows are shown.
+
+    Attributes:
+        columns: The keys that the table has, each with its format. One that no row has is left out.
+        summary: How `pe-jax report` tabulates them.
+        compare: Adds what needs the rows of all runs at once.
+    """
+
+    name: str
+    columns: Mapping[str, str]
+    plot: Callable[[Rows], Figure]
+    summary: Summary
+    compare: Callable[[Rows], Rows] = list
+
+    def show(self, rows: Rows, plot: epath.Path, *, as_json: bool = False) -> None:
+        rows = self.compare(rows)
+        if as_json:
+            common.print_json(rows)
+        else:
+            common.print_table(rows, {k: v for k, v in self.columns.items() if any(k in row for row in rows)})
+        with _unless_read_only("the plot"):
+            plots.save(self.plot(rows), plot)
+            log.info("Saved the plot to %s", plot)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments of every evaluation."""
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run directory, or a sweep's")
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="a run's or a sweep's directory, hf:NAME, or a Hugging Face folder",
+    )
     parser.add_argument(
         "--plot", metavar="FILE", help="a .png, .pdf or .svg (default: in the runs' directory)"
     )
+    add_model_options(parser, "scalings of RoPE to evaluate each model with, such as 'none,yarn(factor=4)'")
+    common.add_json(parser)
+
+
+def add_model_options(parser: argparse.ArgumentParser, scaling_help: str) -> None:
+    """Adds the arguments that `opened` reads."""
+    parser.add_argument("--scaling", default="none", help=scaling_help)
     parser.add_argument("--mesh", metavar="AXIS=N,...", help="such as context=8 (default: data parallel)")
     parser.add_argument(
         "--trust-code", action="store_true", help="import the encoding's file that a run names"
     )
-    common.add_json(parser)
     common.add_hosts(parser)
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """A RUN, whose weights are not loaded yet."""
+def add_limit(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument(
+        "--limit", type=positive("--limit"), metavar="N", help=f"score only the first N {what}"
+    )
 
-    name: str
-    run: run.Run
-    trust_code: bool
 
-    @property
-    def train_length(self) -> int:
-        return self.run.config.train.length
+def add_context(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--context", type=positive("--context"), metavar="N", help="cut inputs to N tokens (default: never)"
+    )
 
-    def held_out(self, path: str | None) -> Split:
-        """The text at `path`, or the run's own validation split if `path` is None or its training corpus."""
-        data = self.run.config.data
-        if path is None or storage.absolute(path) == data.path:
-            return self.run.dataset().splits["validation"]
-        other = prepare.DataConfig(path, text_field=data.text_field)
-        return prepare.prepare_held_out(other, self.run.tokenizer()).splits["validation"]
 
-    def abstract_model(self) -> LanguageModel:
-        """The model, with shapes in place of its weights."""
-        return self.run.abstract_model(trust_code=self.trust_code)
+def positive(option: str) -> Callable[[str], int]:
+    """An argument's type: a count, which may be written as 8k."""
 
-    def load(self) -> Subject:
-        model = self.run.model(jax.sharding.get_mesh(), trust_code=self.trust_code)
-        return Subject(self.name, model, self.run.tokenizer(), self.train_length)
+    def count(text: str) -> int:
+        require((number := values.convert(int, text, option)) > 0, f"{option} must be positive")
+        return number
+
+    return count
 
 
 @contextlib.contextmanager
 def opened(arguments: argparse.Namespace) -> Iterator[list[Source]]:
-    """The runs, each under the name that it was given by, inside the mesh that they are evaluated on."""
-    if arguments.plot:
+    """The models, each under the name that it was given by, inside the mesh that they are evaluated on."""
+    if getattr(arguments, "plot", None):
         plots.check_name(storage.path(arguments.plot))
     sizes = [item.partition("=") for item in values.split(arguments.mesh)] if arguments.mesh else []
     require(all(equals for _, equals, _ in sizes), f"write --mesh as AXIS=N,..., not {arguments.mesh!r}")
     mesh = values.build(sharding.MeshConfig, {axis: size for axis, _, size in sizes}, "mesh.")
-    folders = dict.fromkeys(folder for name in arguments.runs for folder in run.find(name))
-    sources = [Source(os.fspath(folder), run.Run(folder), arguments.trust_code) for folder in folders]
+    found = [each for name in arguments.runs for each in sources.find(name, trust_code=arguments.trust_code)]
     common.connect(arguments)
     with jax.set_mesh(sharding.make_mesh(mesh)):
-        yield sources
+        yield _with_scalings(found, values.split(arguments.scaling))
 
 
-def plot_path(arguments: argparse.Namespace, name: str) -> epath.Path:
+def measure(
+    arguments: argparse.Namespace,
+    view: View,
+    models: Sequence[Source],
+    evaluate: Callable[[Source, Subject, Progress], Rows],
+) -> None:
+    """Evaluates the models one at a time, keeps each run's rows with it, and shows them all."""
+    own = {key: value for key, value in vars(arguments).items() if key not in _SHARED and value is not None}
+    own |= {"data": storage.absolute(own["data"])} if "data" in own else {}
+    settings = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in own.items())
+    rows = []
+    for number, source in enumerate(models, 1):
+        with _progress_bar(f"{source.name} ({number} of {len(models)})") as advance:
+            measured = evaluate(source, source.load(), advance)
+        about = {
+            "evaluation": view.name,
+            "settings": settings,
+            "scaling": source.scaling,
+            "step": source.step,
+        }
+        rows += (measured := [row | about for row in measured])
+        if source.folder is not None and hosts.is_leader():
+            label = hashlib.sha256(repr((settings, source.scaling)).encode()).hexdigest()[:8]
+            with _unless_read_only("the results"):
+                storage.write_json(source.folder / run.RESULTS / f"{view.name}.{label}.json", measured)
+    if hosts.is_leader():
+        view.show(rows, _plot_path(arguments, view.name), as_json=arguments.json)
+
+
+def measure_each(
+    arguments: argparse.Namespace, view: View, evaluate: Callable[..., Rows], items: Any, **options: Any
+) -> None:
+    """`measure`, for an `evaluate(subject, items, progress, **options)` whose items suit every model."""
+    with opened(arguments) as models:
+        measure(arguments, view, models, lambda _, subject, shown: evaluate(subject, items, shown, **options))
+
+
+def _with_scalings(found: Sequence[Source], scalings: Sequence[str]) -> list[Source]:
+    """Each model with each scaling. One that a scaling cannot change appears once, as it is."""
+    variants: dict[str, Source] = {}
+    for text in scalings:
+        is_none = parse.scaling(text, original_length=2) is None
+        scaled = [source if is_none else sources.Scaled(source, text) for source in found]
+        changed = [isinstance(each, sources.Scaled) and each.changes_model() for each in scaled]
+        require(is_none or any(changed), f"--scaling {text} changes nothing: it needs a model with RoPE")
+        for source, variant, differs in zip(found, scaled, changed, strict=True):
+            if not (differs or is_none):
+                log.info("--scaling %s does not change %s, which is taken as it is.", text, source.name)
+            variants.setdefault((variant if differs else source).name, variant if differs else source)
+    return list(variants.values())
+
+
+def _plot_path(arguments: argparse.Namespace, name: str) -> epath.Path:
     """Where the plot goes: with the one run or sweep that was named, and otherwise here."""
     if arguments.plot:
         return storage.path(arguments.plot)
-    return storage.path(arguments.runs[0] if len(arguments.runs) == 1 else ".") / f"{name}.png"
+    is_ours = len(arguments.runs) == 1 and not public.is_public(arguments.runs[0])
+    return storage.path(arguments.runs[0] if is_ours else ".") / f"{name}.png"
 
 
 @contextlib.contextmanager
-def progress_bar(name: str, total: int) -> Iterator[Progress]:
+def _unless_read_only(what: str) -> Iterator[None]:
+    """A folder that cannot be written to does not cost the figures."""
+    try:
+        yield
+    except OSError as error:
+        log.warning("Cannot save %s: %s", what, error)
+
+
+@contextlib.contextmanager
+def _progress_bar(name: str) -> Iterator[Progress]:
+    """A bar on a terminal. Elsewhere a line for each model, and another at each tenth of a long wait."""
     columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn()
     hidden = not (stderr.is_terminal and hosts.is_leader())
+    if hidden:
+        log.info("Evaluating %s", name)
     with progress.Progress(
         *columns, progress.TimeRemainingColumn(), console=stderr, transient=True, disable=hidden
     ) as bar:
-        task = bar.add_task(name, total=total)
-        yield lambda done: bar.advance(task, done)
+        bar.add_task(name, total=1)
+        (task,) = bar.tasks
+
+        def advance(share: float) -> None:
+            if hidden and int(10 * share) > int(10 * task.completed) and (task.elapsed or 0) > 30:
+                log.info("  %.0f%% after %.0f s", 100 * share, task.elapsed)
+            bar.update(task.id, completed=share)
+
+        yield advance

@@ -1,0 +1,27 @@
+"""Checks SyntaxGym's predictions about which parts of which sentences are surprising."""
+
+import argparse
+import functools
+
+from pe_jax.cli.eval import subjects
+from pe_jax.data.benchmarks import syntaxgym
+from pe_jax.evaluation import benchmarks, plots
+from pe_jax.evaluation.report.tables import Metric, Summary
+
+VIEW = subjects.View(
+    "syntaxgym",
+    columns={"run": "", "suite": "", "accuracy": ".3f", "standard_error": ".3f", "items": ","},
+    plot=functools.partial(plots.dots, key="suite", value="accuracy", error="standard_error"),
+    summary=Summary(("suite",), (Metric("accuracy"),)),
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    subjects.configure(parser)
+    parser.add_argument("--data", metavar="PATH", required=True, help="a folder of suites in .json, or one")
+    subjects.add_limit(parser, "items of each suite")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    suites = [each._replace(items=each.items[: arguments.limit]) for each in syntaxgym.read(arguments.data)]
+    subjects.measure_each(arguments, VIEW, benchmarks.syntaxgym, suites)

@@ -1,0 +1,1 @@
+"""Readers of public benchmarks, in the forms that their makers publish."""

@@ -1,0 +1,36 @@
+"""Means with their uncertainty."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+
+def clustered_margin(sums: Float[np.ndarray, "groups"], counts: Float[np.ndarray, "groups"]) -> float | None:
+    """Half the width of a 95% interval for sum(sums) / sum(counts), when only the groups are independent.
+
+    It is Student's interval with a cluster-robust variance, so it is wide when groups are few. One gives None.
+    """
+    groups = len(sums)
+    if groups < 2:
+        return None
+    residuals = (sums - counts * sums.sum() / counts.sum()) / counts.sum()
+    variance = groups / (groups - 1) * np.square(residuals).sum()
+    return float(special.stdtrit(groups - 1, 0.975) * math.sqrt(variance))
+
+
+def accuracy(outcomes: Sequence[bool] | np.ndarray) -> dict[str, float | int | None]:
+    """The share of items that are right, and its standard error, as the entries of a row."""
+    share, count = float(np.mean(outcomes)), len(outcomes)
+    error = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
+    return {"accuracy": share, "standard_error": error, "items": count}
+
+
+def with_mean(rows: list[dict], key: str, *others: str) -> list[dict]:
+    """Rows of `accuracy`, and then one whose `key` is "mean", in which each of them has the same weight."""
+    errors = [row["standard_error"] or 0.0 for row in rows]
+    mean = {name: float(np.mean([row[name] for row in rows])) for name in ("accuracy", *others)}
+    totals = {"standard_error": math.hypot(*errors) / len(rows), "items": sum(row["items"] for row in rows)}
+    return [*rows, {"run": rows[0]["run"], key: "mean", **mean, **totals}]

@@ -1,0 +1,115 @@
+"""Retrieval problems: a needle somewhere in filler text, and at the end a question that only it answers."""
+
+import functools
+import string
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pe_jax.data.tokenizers import Tokenizer, Tokens
+from pe_jax.errors import UserError
+
+_NUMBERS = range(10_000, 100_000)
+_KEYS = 4  # in a multi-key problem
+_CUE = 4  # the tokens of a span that are shown again, and also those that must follow them
+_DRAWS = 20  # a draw's size in tokens varies, so one that does not fit is not the last word
+
+
+class Parts(NamedTuple):
+    needle: Tokens
+    distractors: list[Tokens]
+    question: Tokens
+    answer: Tokens
+    chance: float  # of a guess that has the answer's form
+
+
+class Problem(NamedTuple):
+    """`tokens[start:]` is the answer, and `tokens[needle]` holds it too."""
+
+    tokens: Tokens
+    start: int
+    needle: slice
+    chance: float
+
+
+def _passkey(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
+    number = rng.choice(_numbers(held_out))
+    question, answer = _ask(tokenizer, " What is the pass key? The pass key is", number)
+    return Parts(tokenizer.encode(f" The pass key is {number}."), [], question, answer, 1 / len(_NUMBERS))
+
+
+def _multikey(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
+    letters = rng.choice(list(string.ascii_lowercase), (_KEYS, 3), replace=False)
+    names, numbers = ["".join(row) for row in letters], rng.choice(_numbers(held_out), _KEYS, replace=False)
+    needle, *others = tokenizer.encode_batch(
+        [f" Key {k} is {n}." for k, n in zip(names, numbers, strict=True)]
+    )
+    return Parts(needle, others, *_ask(tokenizer, f" Key {names[0]} is", numbers[0]), 1 / len(_NUMBERS))
+
+
+def _span(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
+    """Random tokens, which are too many to have been seen before."""
+    ordinary = np.flatnonzero(tokenizer.byte_lengths)
+    span = rng.choice(ordinary[ordinary != tokenizer.separator], 2 * _CUE)
+    return Parts(span, [], span[:_CUE], span[_CUE:], float(len(ordinary)) ** -_CUE)
+
+
+KINDS: dict[str, Callable[[Tokenizer, np.random.Generator, bool], Parts]] = {
+    "passkey": _passkey,
+    "multikey": _multikey,
+    "span": _span,
+}
+
+
+def problem(
+    kind: str,
+    tokenizer: Tokenizer,
+    filler: Tokens,
+    rng: np.random.Generator,
+    *,
+    length: int,
+    depth: float,
+    held_out: bool,
+) -> Problem:
+    """A document of `length` inputs and one more target. The needle is first at depth 0, and last at 1.
+
+    The filler is read from a random place in `filler`, and round again if need be. Numbers that are
+    `held_out` never appear in the problems that are not.
+    """
+    for _ in range(_DRAWS):
+        parts = KINDS[kind](tokenizer, rng, held_out)
+        needed = sum(map(len, [parts.needle, *parts.distractors, parts.question, parts.answer]))
+        if needed <= length:
+            break
+    else:
+        raise UserError(f"a {kind} problem takes about {needed} of this tokenizer's tokens, over {length}")
+
+    room = length - needed
+    hay = np.asarray(filler[(rng.integers(len(filler)) + np.arange(room)) % len(filler)], np.int32)
+    hay[hay == tokenizer.separator] = tokenizer.encode("\n")[-1]
+    needles = [parts.needle, *parts.distractors]
+    cuts = np.array([round(depth * room), *rng.integers(room + 1, size=len(parts.distractors))])
+    order = np.lexsort((rng.random(len(cuts)), cuts))
+    pieces, first = [np.array([tokenizer.separator])], 0
+    for index, before in zip(order, np.split(hay, cuts[order]), strict=False):
+        if index == 0:
+            first = sum(map(len, pieces)) + len(before)
+        pieces += [before, needles[index]]
+    tokens = np.concatenate([*pieces, hay[cuts.max() :], parts.question, parts.answer]).astype(np.int32)
+    return Problem(
+        tokens, len(tokens) - len(parts.answer), slice(first, first + len(parts.needle)), parts.chance
+    )
+
+
+def _ask(tokenizer: Tokenizer, question: str, number: int) -> tuple[Tokens, Tokens]:
+    """The question and the answer, tokenised as one text, as the needle is."""
+    alone, whole = tokenizer.encode_batch([question, f"{question} {number}"])
+    return whole[: len(alone)], whole[len(alone) :]
+
+
+@functools.cache
+def _numbers(held_out: bool) -> np.ndarray:
+    """One in ten is held out, by a hash that leaves a model no pattern to learn."""
+    return np.array([n for n in _NUMBERS if (zlib.crc32(str(n).encode()) % 10 == 0) == held_out])

@@ -1,0 +1,64 @@
+"""Next-token prediction on text with retrieval problems mixed in, so that small models learn to retrieve."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from pe_jax.errors import require, require_choice, require_positive
+from pe_jax.models.language import LanguageModel
+from pe_jax.tasks import needles
+from pe_jax.tasks.base import Batch, Example
+from pe_jax.tasks.language import Language, LanguageConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class RetrievalConfig(LanguageConfig):
+    kinds: tuple[str, ...] = tuple(needles.KINDS)
+    share: float = 0.5  # of the examples, that are problems
+    answer_weight: float = 8.0  # of each token of an answer in the loss, where any other token has 1
+
+    def __post_init__(self) -> None:
+        require(self.kinds, "task.kinds is empty")
+        for kind in self.kinds:
+            require_choice("kind of retrieval", kind, needles.KINDS)
+        require(0 <= self.share <= 1, f"task.share must be in [0, 1], not {self.share}")
+        require_positive("task", self, "answer_weight")
+
+
+class Retrieval(Language):
+    """An example is a window of text, or a problem at a random depth whose filler is the same corpus."""
+
+    Config = RetrievalConfig
+    evaluations = ("length", "retrieval")
+
+    def size(self, split: str) -> int:
+        for kind in self.config.kinds:  # raises before training if one cannot fit
+            self._problem(kind, split, np.random.default_rng(0))
+        return super().size(split)
+
+    def example(self, split: str, index: int, key: np.random.Generator) -> Example:
+        weights = np.ones(self.length, np.float32)
+        if key.random() >= self.config.share:
+            return super().example(split, index, key) | {"weights": weights}
+        problem = self._problem(key.choice(self.config.kinds), split, key)
+        weights[problem.start - 1 :] = self.config.answer_weight
+        example = {"tokens": problem.tokens[:-1], "targets": problem.tokens[1:], "weights": weights}
+        if self.config.isolate_documents:
+            example["segment_ids"] = np.ones(self.length, np.int32)
+        return example
+
+    def example_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return super().example_shapes() | {"weights": jax.ShapeDtypeStruct((self.length,), jnp.float32)}
+
+    def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
+        hidden = model.decoder(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)
+        return (model.losses(hidden, batch["targets"]) * batch["weights"]).sum(), batch["weights"].sum()
+
+    def _problem(self, kind: str, split: str, rng: np.random.Generator) -> needles.Problem:
+        tokenizer, filler = self.dataset.tokenizer, self.dataset.splits[split].tokens
+        return needles.problem(
+            kind, tokenizer, filler, rng, length=self.length, depth=rng.random(), held_out=split != "train"
+        )

@@ -1,0 +1,144 @@
+"""From the name of a trained model, whether a run of ours or a public one, to the model and its text."""
+
+import abc
+import os
+
+import jax
+from etils import epath
+
+from pe_jax import storage
+from pe_jax.data import prepare
+from pe_jax.data.dataset import Split
+from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.encodings import parse, rope
+from pe_jax.errors import UserError, require
+from pe_jax.evaluation.subject import Subject
+from pe_jax.models import public, sharding
+from pe_jax.models.language import LanguageModel
+from pe_jax.training import checkpoints, run
+
+
+class Source(abc.ABC):
+    """A trained model whose weights are not loaded yet."""
+
+    name: str
+    train_length: int
+    stop_tokens: tuple[int, ...] = ()  # that end a generation, beside the separator
+    folder: epath.Path | None = None  # of a run, where its results are kept
+    step: int | None = None  # of a run's newest checkpoint
+    scaling: str | None = None  # of RoPE, applied after training
+
+    @abc.abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @abc.abstractmethod
+    def abstract_model(self) -> LanguageModel:
+        """The model, with shapes in place of its weights."""
+
+    @abc.abstractmethod
+    def model(self, mesh: jax.sharding.Mesh) -> LanguageModel: ...
+
+    def held_out(self, path: str | None) -> Split:
+        """The text at `path`, as this model's tokens."""
+        require(path is not None, f"{self.name} has no held-out text of its own: give some with --data")
+        return prepare.prepare_held_out(prepare.DataConfig(path), self.tokenizer()).splits["validation"]
+
+    def load(self) -> Subject:
+        """The model on the active mesh, or else on every device."""
+        mesh = jax.sharding.get_mesh()
+        model = self.model(sharding.make_mesh(sharding.MeshConfig()) if mesh.empty else mesh)
+        return Subject(self.name, model, self.tokenizer(), self.train_length, self.stop_tokens)
+
+
+class _Trained(Source):
+    def __init__(self, folder: epath.Path, trust_code: bool) -> None:
+        self._run, self._trust_code = run.Run(folder), trust_code
+        self.name, self.folder, self.train_length = os.fspath(folder), folder, self._run.config.train.length
+        self.step = max(checkpoints.steps(folder / run.CHECKPOINTS), default=None)
+
+    def tokenizer(self) -> Tokenizer:
+        return self._run.tokenizer()
+
+    def abstract_model(self) -> LanguageModel:
+        return self._run.abstract_model(trust_code=self._trust_code)
+
+    def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
+        return self._run.model(mesh, trust_code=self._trust_code)
+
+    def held_out(self, path: str | None) -> Split:
+        """The run's own validation split, if `path` is None or its training corpus."""
+        data = self._run.config.data
+        if path is None or storage.absolute(path) == data.path:
+            return self._run.dataset().splits["validation"]
+        other = prepare.DataConfig(path, text_field=data.text_field)
+        return prepare.prepare_held_out(other, self.tokenizer()).splits["validation"]
+
+
+class _Public(Source):
+    def __init__(self, name: str) -> None:
+        self._model = public.PublicModel(name)
+        self.name, self.train_length = name, self._model.family.train_length
+        self.stop_tokens = self._model.family.stop_tokens
+
+    def tokenizer(self) -> Tokenizer:
+        return self._model.tokenizer()
+
+    def abstract_model(self) -> LanguageModel:
+        return self._model.abstract_model()
+
+    def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
+        return self._model.model(mesh)
+
+
+class Scaled(Source):
+    """A source with a scaling, such as "yarn(factor=4)", in each RoPE. It stretches the training length."""
+
+    def __init__(self, source: Source, scaling: str) -> None:
+        self._source, self._scaling = source, parse.scaling(scaling, original_length=source.train_length)
+        self.name, self.scaling, self.train_length = (
+            f"{source.name} + {scaling}",
+            scaling,
+            source.train_length,
+        )
+        self.stop_tokens, self.folder, self.step = source.stop_tokens, source.folder, source.step
+
+    def changes_model(self) -> bool:
+        return self.abstract_model().decoder.pattern != self._source.abstract_model().decoder.pattern
+
+    def tokenizer(self) -> Tokenizer:
+        return self._source.tokenizer()
+
+    def abstract_model(self) -> LanguageModel:
+        return self._apply(self._source.abstract_model())
+
+    def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
+        return self._apply(self._source.model(mesh))
+
+    def held_out(self, path: str | None) -> Split:
+        return self._source.held_out(path)
+
+    def _apply(self, model: LanguageModel) -> LanguageModel:
+        if self._scaling is not None:
+            model.decoder.pattern = tuple(
+                kind._replace(encoding=rope.with_scaling(kind.encoding, self._scaling))
+                for kind in model.decoder.pattern
+            )
+        return model
+
+
+def find(name: str, *, trust_code: bool = False) -> list[Source]:
+    """What `name` stands for: `hf:NAME`, a folder in Hugging Face's format, a run, or a sweep's runs.
+
+    `trust_code` allows importing the file that a run names as its encoding.
+    """
+    if public.is_public(name):
+        return [_Public(name)]
+    return [_Trained(folder, trust_code) for folder in run.find(name)]
+
+
+def one(name: str, *, trust_code: bool = False) -> Source:
+    """As `find`, where a sweep will not do."""
+    first, *others = find(name, trust_code=trust_code)
+    if others:
+        raise UserError(f"{name} is a sweep of {1 + len(others)} runs: name one, such as {first.name}")
+    return first
