@@ -13,6 +13,8 @@ from pe_jax.errors import RunError, UserError
 COMMANDS = {
     "train": "train a model or a sweep of them, or resume one",
     "eval": "evaluate trained runs",
+    "generate": "continue a prompt",
+    "report": "tabulate and plot many runs, as means over seeds",
     "prepare": "tokenise a corpus, as training would",
     "plan": "compile a training step for chips that this machine lacks, and see whether it fits",
     "check": "compare each attention implementation here with the reference",

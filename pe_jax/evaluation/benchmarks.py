@@ -62,10 +62,10 @@ def lambada(
 ) -> Rows:
     """How often greedy decoding gives every token of the last word, and that word's perplexity."""
     requests = [scoring.continuations(subject.tokenizer, text, [word])[0] for text, word in passages]
-    requests, cut = scoring.fit(subject, requests, context)
+    requests, was_cut = scoring.fit(subject, requests, context)
     scored = scoring.score(subject.model, requests, progress)
     loss = -float(np.mean([each.log_likelihood for each in scored]))
-    row = {"run": subject.name, "loss": loss, "perplexity": float(np.exp(loss)), "cut": cut}
+    row = {"run": subject.name, "loss": loss, "perplexity": float(np.exp(loss)), "cut": sum(was_cut)}
     return [row | statistics.accuracy([each.is_greedy.all() for each in scored])]
 
 
@@ -82,8 +82,7 @@ def choice(
         for question in benchmark.questions
         for request in scoring.continuations(subject.tokenizer, question.context, question.endings)
     ]
-    requests, _ = scoring.fit(subject, whole, context)
-    was_cut = (len(after.tokens) < len(before.tokens) for before, after in zip(whole, requests, strict=True))
+    requests, was_cut = scoring.fit(subject, whole, context)
     results = zip(scoring.score(subject.model, requests, progress), was_cut, strict=True)
 
     rows = []

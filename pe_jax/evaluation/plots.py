@@ -3,10 +3,12 @@
 import io
 import itertools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -23,7 +25,7 @@ def length(rows: Rows) -> Figure:
     for name, group in itertools.groupby(rows, key=lambda row: row["run"]):
         run = list(group)
         lengths = [row["length"] for row in run]
-        (line,) = left.plot(lengths, [row["loss"] for row in run], marker="o")
+        (line,) = left.plot(lengths, [row["loss"] for row in run], marker="o", color=colour(len(handles)))
         left.plot(lengths, [row["control_loss"] for row in run], ":", color=line.get_color())
         # The band is the gain's interval: where it leaves out the control, the extra context mattered.
         losses, margins = np.array([[row["loss"], row["gain_margin"] or 0] for row in run]).T
@@ -58,8 +60,8 @@ def retrieval(rows: Rows) -> Figure:
             grid = np.array([[cells.get((run, task, n, depth), np.nan) for n in lengths] for depth in depths])
             image = axes.imshow(grid, vmin=0, vmax=1, aspect="auto")
             for (y, x), share in np.ndenumerate(grid):
-                colour = "black" if share > 0.6 else "white"
-                axes.text(x, y, f"{share:.0%}", ha="center", va="center", color=colour, fontsize="small")
+                ink = "black" if share > 0.6 else "white"
+                axes.text(x, y, f"{share:.0%}", ha="center", va="center", color=ink, fontsize="small")
             axes.set_xticks(range(len(lengths)), map(values.short, lengths))
             axes.set_yticks(range(len(depths)), (f"{depth:.0%}" for depth in depths))
             axes.set(title=task, xlabel="length (tokens)", ylabel="depth" if task == tasks[0] else "")
@@ -67,8 +69,11 @@ def retrieval(rows: Rows) -> Figure:
     return figure
 
 
-def dots(rows: Rows, key: str | None, value: str, error: str) -> Figure:
-    """Each run's `value`, plus and minus its `error`: on one line for each `key`, or else for each run."""
+def dots(rows: Rows, key: str | None, value: str, error: str, order: Sequence[str] = ()) -> Figure:
+    """Each run's `value`, plus and minus its `error`: on one line for each `key`, or else for each run.
+
+    A run's place in `order`, if that is given, fixes its colour.
+    """
     runs, lines = distinct(rows, "run"), distinct(rows, key or "run")
     height = 1.2 + len(lines) * max(0.2, 0.08 * len(runs)) + 0.22 * len(runs) * bool(key)
     figure = Figure(figsize=(9, height), layout="constrained")
@@ -78,7 +83,9 @@ def dots(rows: Rows, key: str | None, value: str, error: str) -> Figure:
         nudge = 0.7 * ((number + 0.5) / len(runs) - 0.5) if key else 0
         places = [lines.index(row[key or "run"]) + nudge for row in own]
         errors = [row.get(error) or 0 for row in own]
-        handles.append(axes.errorbar([row[value] for row in own], places, xerr=errors, fmt="o", ms=4, lw=1))
+        centres, errors = np.nan_to_num([[row[value] for row in own], errors], nan=np.nan, posinf=np.nan)
+        shade = colour((order or runs).index(run))
+        handles.append(axes.errorbar(centres, places, xerr=errors, fmt="o", ms=4, lw=1, color=shade))
     labels = [literal(run) for run in runs]
     if chance := {lines.index(row[key or "run"]): row["chance"] for row in rows if "chance" in row}:
         places = np.array(list(chance))
@@ -96,6 +103,11 @@ def dots(rows: Rows, key: str | None, value: str, error: str) -> Figure:
 def distinct(rows: Rows, key: str) -> list[Any]:
     """The values under `key`, in the order that they first appear."""
     return list(dict.fromkeys(row[key] for row in rows))
+
+
+def colour(number: int) -> tuple[float, ...]:
+    """Matplotlib's ten usual colours, and then a lighter shade of each."""
+    return colormaps["tab20"](2 * number % 20 + number // 10 % 2)
 
 
 def literal(name: object) -> str:

@@ -2,7 +2,6 @@
 
 import collections
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from pe_jax.data.tokenizers import Tokenizer, Tokens
+from pe_jax.encodings.base import Encoding
 from pe_jax.errors import require
 from pe_jax.evaluation.subject import Progress, Subject, unwatched
 from pe_jax.kernels.sharded import BATCH
@@ -54,11 +54,15 @@ def continuations(tokenizer: Tokenizer, context: str, endings: Sequence[str]) ->
 
 def shared_length(*sequences: Tokens) -> int:
     """How many tokens all the sequences start with."""
-    return len(os.path.commonprefix([tokens.tolist() for tokens in sequences]))
+    shortest = min(map(len, sequences))
+    agree = (np.stack([tokens[:shortest] for tokens in sequences]) == sequences[0][:shortest]).all(axis=0)
+    return int(np.append(agree, False).argmin())
 
 
-def fit(subject: Subject, requests: Sequence[Request], context: int | None) -> tuple[list[Request], int]:
-    """The requests, cut to their last `context` inputs if that is given, and how many were cut.
+def fit(
+    subject: Subject, requests: Sequence[Request], context: int | None
+) -> tuple[list[Request], list[bool]]:
+    """The requests, cut to their last `context` inputs if that is given, and whether each was cut.
 
     Without `context` nothing is cut, and inputs that are longer than any in training get a warning.
     """
@@ -66,13 +70,15 @@ def fit(subject: Subject, requests: Sequence[Request], context: int | None) -> t
         if longer := sum(len(tokens) - 1 > subject.train_length for tokens, _ in requests):
             message = "%d of %d inputs to %s exceed its training length, %d. --context would cut them."
             log.warning(message, longer, len(requests), subject.name, subject.train_length)
-        return list(requests), 0
+        return list(requests), [False] * len(requests)
     most = max((len(tokens) - start for tokens, start in requests), default=1)
     require(context >= most, f"a context of {context} tokens cannot hold a continuation of {most}")
     excess = [max(len(tokens) - 1 - context, 0) for tokens, _ in requests]
     if cut := sum(map(bool, excess)):
         log.warning("%d of %d inputs to %s are cut to %d tokens.", cut, len(requests), subject.name, context)
-    return [Request(r.tokens[n:], r.start - n) for r, n in zip(requests, excess, strict=True)], cut
+    return [Request(r.tokens[n:], r.start - n) for r, n in zip(requests, excess, strict=True)], list(
+        map(bool, excess)
+    )
 
 
 def score(model: LanguageModel, requests: Sequence[Request], progress: Progress = unwatched) -> list[Scored]:
@@ -99,9 +105,14 @@ def score(model: LanguageModel, requests: Sequence[Request], progress: Progress 
     return results
 
 
+def encodings_at(model: LanguageModel, length: int) -> tuple[Encoding, ...]:
+    """The model's encodings as fixed for a length. Sequences can share a batch when these are equal."""
+    return tuple(kind.encoding.at_length(length) for kind in model.decoder.pattern)
+
+
 def _shape(model: LanguageModel, length: int) -> tuple[object, int]:
     """What requests must share to be in one batch: the encodings as fixed for them, and the row's width."""
-    encodings = tuple(kind.encoding.at_length(length) for kind in model.decoder.pattern)
+    encodings = encodings_at(model, length)
     limit = min(filter(None, (encoding.max_length for encoding in encodings)), default=2**31)
     require(length <= limit, f"an input has {length} tokens, and the model's encoding holds only {limit}")
     # Widths are few, as each is compiled. The longer the rows, the more that padding would cost.

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pe_jax.encodings.base import Layer
 from pe_jax.kernels.attention import attention
 from pe_jax.models import cpu, sharding
+from pe_jax.models.cache import Keys, LayerCache
 from pe_jax.models.config import LayerKind, ModelConfig
 
 INIT_SCALE = 0.02
@@ -39,30 +40,39 @@ class SelfAttention(nnx.Module):
             kind.encoding.init(encoding_key, num_heads=config.heads, head_dim=head_width, model_dim=width)
         )
 
-    def __call__(self, x: Hidden, kind: LayerKind, placement: Placement) -> Hidden:
+    def __call__(
+        self, x: Hidden, kind: LayerKind, placement: Placement, cache: LayerCache | None = None
+    ) -> tuple[Hidden, LayerCache | None]:
         encoding, params = kind.encoding, self.encoding.get_value()
         q, k, v = (
             sharding.constrain(project(x), "features").reshape(*x.shape[:2], -1, self.config.head_width)
             for project in (self.query, self.key, self.value)
         )
-        side, kv_side, _ = encoding.prepare(params, Layer(x, q, k, v, placement.positions))
+        layer = Layer(x, q, k, v, placement.positions)
+        side, kv_side, carry = encoding.prepare(params, layer, None if cache is None else cache.carry)
         # Where only lags matter, array indices give the same ones, and kernels have shortcuts for those.
-        by_index = placement.consecutive and encoding.shift_invariant
+        positions = None if placement.consecutive and encoding.shift_invariant else placement.positions
+        keys, offset = Keys(k, v, kv_side, positions, placement.segment_ids), None
+        if cache is not None:
+            keys, offset, cache = cache.append(keys, carry, kind.window)
         heads = attention(
             q,
-            k,
-            v,
+            keys.k,
+            keys.v,
             encoding=encoding,
             params=params,
-            positions=None if by_index else placement.positions,
+            positions=positions,
+            kv_positions=keys.positions,
             segment_ids=placement.segment_ids,
+            kv_segment_ids=keys.segment_ids,
             side=side,
-            kv_side=kv_side,
+            kv_side=keys.side,
+            offset=offset,
             is_causal=True,
             window=kind.window,
             implementation=self.config.attention,
         )
-        return self.out(sharding.constrain(heads.reshape(*x.shape[:2], -1), "features"))
+        return self.out(sharding.constrain(heads.reshape(*x.shape[:2], -1), "features")), cache
 
 
 class MLP(nnx.Module):
@@ -88,12 +98,18 @@ class Block(nnx.Module):
         self.mlp_norm = norm(config)
         self.mlp = MLP(config, mlp_key)
 
-    def __call__(self, x: Hidden, kind: LayerKind, placement: Placement, key: PRNGKeyArray | None) -> Hidden:
-        attended = self.attention(self.attention_norm(x), kind, placement)
+    def __call__(
+        self,
+        x: Hidden,
+        kind: LayerKind,
+        placement: Placement,
+        cache: LayerCache | None,
+        key: PRNGKeyArray | None,
+    ) -> tuple[Hidden, LayerCache | None]:
+        attended, cache = self.attention(self.attention_norm(x), kind, placement, cache)
         x = sharding.constrain(x + dropout(attended, self.dropout, fold(key, 0)), "residual")
-        return sharding.constrain(
-            x + dropout(self.mlp(self.mlp_norm(x)), self.dropout, fold(key, 1)), "residual"
-        )
+        x += dropout(self.mlp(self.mlp_norm(x)), self.dropout, fold(key, 1))
+        return sharding.constrain(x, "residual"), cache
 
 
 def norm(config: ModelConfig) -> nnx.RMSNorm | nnx.LayerNorm:

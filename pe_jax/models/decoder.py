@@ -1,6 +1,7 @@
 """A causal transformer from tokens to hidden states."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from pe_jax.encodings.base import check_length
 from pe_jax.errors import require
 from pe_jax.models import blocks, cpu, sharding
 from pe_jax.models.blocks import Block, Hidden, Placement
+from pe_jax.models.cache import LayerCache
 from pe_jax.models.config import LayerKind, ModelConfig
 
 
@@ -53,24 +55,36 @@ class Decoder(nnx.Module):
             placement = Placement(_count_within_segments(tokens, segment_ids), segment_ids, consecutive=True)
         else:
             placement = Placement(positions, segment_ids, consecutive=False)
+        return self.run(tokens, placement, key=key)[0]
 
+    def run(
+        self,
+        tokens: Int[Array, "B T"],
+        placement: Placement,
+        caches: list[LayerCache] | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Hidden, list[LayerCache]]:
+        """The final states, and the caches, stacked as the weights are, with these tokens added."""
         table = sharding.constrain(self.embed.embedding[...].astype(self.config.dtype), "vocabulary")
         x = sharding.constrain(table.at[tokens].get(mode="fill"), "residual")
         x = self.pattern[0].encoding.input(self.encoding.get_value(), x, placement.positions)
         x = blocks.dropout(x, self.config.dropout, blocks.fold(key, self.config.layers))
 
-        def layer(kind: LayerKind, block: Block, number: Array, x: Hidden) -> Hidden:
-            return block(x, kind, placement, blocks.fold(key, number))
+        def layer(kind: LayerKind, block: Block, number: Array, cache: Any, x: Hidden) -> tuple[Hidden, Any]:
+            return block(x, kind, placement, cache, blocks.fold(key, number))
 
-        def repeat(x: Hidden, layers: tuple[list[Block], Array]) -> tuple[Hidden, None]:
-            for kind, block, number in zip(self.pattern, *layers, strict=True):
+        def repeat(x: Hidden, layers: tuple[list[Block], Array, list[Any]]) -> tuple[Hidden, list[Any]]:
+            after = []
+            for kind, *own in zip(self.pattern, *layers, strict=True):
                 run = functools.partial(layer, kind)
-                x = (jax.checkpoint(run) if self.config.remat else run)(block, number, x)
-            return x, None
+                x, cache = (jax.checkpoint(run) if self.config.remat else run)(*own, x)
+                after.append(cache)
+            return x, after
 
         numbers = jnp.arange(self.config.layers).reshape(-1, len(self.pattern))
-        x, _ = jax.lax.scan(repeat, x, (list(self.stacks), numbers), unroll=cpu.unrolls(self.config.layers))
-        return self.norm(x)
+        layers = list(self.stacks), numbers, caches or [None] * len(self.pattern)
+        x, after = jax.lax.scan(repeat, x, layers, unroll=cpu.unrolls(self.config.layers))
+        return self.norm(x), after
 
     @property
     def max_length(self) -> int | None:

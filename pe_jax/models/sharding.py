@@ -32,6 +32,7 @@ RULES = {
     "tokens": P(BATCH, CONTEXT),
     "residual": P(BATCH, CONTEXT, None),
     "features": P(BATCH, CONTEXT, TENSOR),
+    "cache": P(BATCH, None, TENSOR, None),
     "vocabulary": P(TENSOR, None),
     "everywhere": P(),
 }

@@ -67,6 +67,7 @@ def _task(kind: Any, section: Any, key: str) -> TaskConfig:
 class Config:
     run_dir: str = "runs/default"
     seed: int = 0
+    init_from: str | None = None
     task: TaskConfig = dataclasses.field(default=TASKS[TaskConfig.name].Config(), metadata={"convert": _task})
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)

@@ -14,13 +14,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pe_jax import storage, values
-from pe_jax.data import text
+from pe_jax.data import dataset, text
 from pe_jax.errors import UserError, require, unknown
+from pe_jax.models import public
 from pe_jax.training.config import Config, flatten, is_free_on_resume
 
 PRESETS = Path(__file__).parent.parent / "presets"
 
-_PATH_KEYS = ("run_dir", "data.path", "data.validation_path", "data.cache_dir")
+_PATH_KEYS = ("run_dir", "init_from", "data.path", "data.validation_path", "data.cache_dir")
 
 
 class Experiment(NamedTuple):
@@ -52,7 +53,7 @@ def load(arguments: Sequence[str]) -> Experiment:
     default = "runs/" + "-".join(filter(None, [name, _label(distinct)]))
     folder = storage.path(values.convert(str, settings.get("run_dir", default), "run_dir"))
     points = [dict(zip(sweep, point, strict=True)) for point in itertools.product(*sweep.values())]
-    runs = [build(settings | point | {"run_dir": str(folder / _label(point))}) for point in points]
+    runs = [build(_inherit(settings | point) | {"run_dir": str(folder / _label(point))}) for point in points]
     require(len({run.run_dir for run in runs}) == len(runs), "the sweep lists a value twice")
     return Experiment(folder, runs)
 
@@ -60,7 +61,11 @@ def load(arguments: Sequence[str]) -> Experiment:
 def build(settings: dict[str, Any]) -> Config:
     """The config for these dotted keys. Unset keys take their defaults."""
     tree: dict[str, Any] = {}
+    known = values.keys(Config)
     for key, value in settings.items():
+        # Looked up among all keys, so that one in the wrong section finds its own.
+        if not any(key == name or name.startswith(f"{key}.") or key.startswith(f"{name}.") for name in [*known, "task"]):
+            raise unknown("key", key, [name for name in known if name.endswith("." + key.rpartition(".")[2])] or known)
         *sections, last = ["task", "name"] if key == "task" else key.split(".")
         node = tree
         for depth, section in enumerate(sections, 1):
@@ -98,6 +103,35 @@ def _source(name: str) -> tuple[str, dict[str, Any]]:
             raise unknown("preset", name, presets())
         path = epath.Path(PRESETS, f"{name}.yaml")
     return path.stem, read(path)
+
+
+def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
+    """With `init_from`, the model and the tokenizer default to that model's, and so do a run's data and task."""
+    name = values.convert(str | None, settings.get("init_from"), "init_from")
+    if name is None:
+        return settings
+    if public.is_public(name):
+        source = public.PublicModel(name)
+        inherited = flatten({"model": dataclasses.asdict(source.family.config)})
+        inherited["data.tokenizer"] = source.tokenizer_name
+    else:
+        stored = storage.path(name) / "config.yaml"
+        require(stored.parent.is_dir() and stored.exists(), f"init_from={name} is not a run or a public model")
+        replaced = {"data": "data.path" in settings, "task": "task" in settings or "task.name" in settings}
+        inherited = {
+            key: value
+            for key, value in read(stored, interpolate=False).items()
+            if key == "train.length" or not (replaced | {"model": False}).get(key.partition(".")[0], True)
+        }
+        inherited |= {"data.tokenizer": storage.absolute(name), "data.vocab_size": None, "model.attention": None}
+        require(
+            "model.encoding" in settings or not build(inherited).model.code_files,
+            f"{name} has its encoding in a Python file: name that in model.encoding to run it",
+        )
+    corpus = (inherited | settings).get("data.path")
+    if isinstance(corpus, str) and dataset.exists(storage.path(corpus)):  # which brings its own tokenizer
+        del inherited["data.tokenizer"]
+    return inherited | settings
 
 
 def _override(argument: str) -> tuple[str, Any]:

@@ -16,7 +16,7 @@ from pe_jax import storage
 from pe_jax.errors import RunError, optional
 from pe_jax.evaluation import schedule
 from pe_jax.models import sharding
-from pe_jax.training import batches, checkpoints, hosts, preflight, run
+from pe_jax.training import batches, checkpoints, hosts, preflight, run, warm_start
 from pe_jax.training.config import Config
 from pe_jax.training.monitor import Monitor
 from pe_jax.training.step import Program, State
@@ -47,6 +47,7 @@ class Trainer:
         task.size("train")
         self.config = run.resolve(config, task.dataset)
         run.check_available(self.config, task.dataset)
+        self._first_state = warm_start.plan(self.program)
         self._evaluations = schedule.for_task(config.eval, task, self.program.abstract_model)
         if config.train.tensorboard:
             optional("tensorboardX", "tensorboard")
@@ -61,7 +62,7 @@ class Trainer:
                 return
             self._check_kernels()
             self._announce(folder, start)
-            self._run(folder, start, State(**loaded[1]) if loaded else self.program.initial_state())
+            self._run(folder, start, State(**loaded[1]) if loaded else self._first_state())
 
     def _check_kernels(self) -> None:
         if not preflight.passes(self._choices):

@@ -15,7 +15,7 @@ from pe_jax import __version__, storage
 from pe_jax.data import prepare, tokenizers
 from pe_jax.data.dataset import Dataset
 from pe_jax.errors import UserError, require
-from pe_jax.models import sharding, weights
+from pe_jax.models import public, sharding, weights
 from pe_jax.training import checkpoints, hosts, loading, lock
 from pe_jax.training.config import Config, flatten, is_free_on_resume
 
@@ -98,7 +98,9 @@ def resolve(config: Config, dataset: Dataset) -> Config:
     if config.data.tokenizer != "sentencepiece" and storage.path(config.data.tokenizer).exists():
         paths["tokenizer"] = storage.absolute(config.data.tokenizer)
     data = dataclasses.replace(config.data, **paths, vocab_size=dataset.tokenizer.vocab_size)
-    return dataclasses.replace(config, data=data)
+    is_named = config.init_from is None or config.init_from.startswith(public.PREFIX)
+    init_from = config.init_from if is_named else storage.absolute(config.init_from)
+    return dataclasses.replace(config, data=data, init_from=init_from)
 
 
 def check_available(config: Config, dataset: Dataset) -> None:

@@ -2,6 +2,7 @@
 
 import abc
 import os
+from collections.abc import Sequence
 
 import jax
 from etils import epath
@@ -26,6 +27,7 @@ class Source(abc.ABC):
     stop_tokens: tuple[int, ...] = ()  # that end a generation, beside the separator
     folder: epath.Path | None = None  # of a run, where its results are kept
     step: int | None = None  # of a run's newest checkpoint
+    code_files: Sequence[str] = ()  # that making the model would import
     scaling: str | None = None  # of RoPE, applied after training
 
     @abc.abstractmethod
@@ -54,6 +56,7 @@ class _Trained(Source):
     def __init__(self, folder: epath.Path, trust_code: bool) -> None:
         self._run, self._trust_code = run.Run(folder), trust_code
         self.name, self.folder, self.train_length = os.fspath(folder), folder, self._run.config.train.length
+        self.code_files = self._run.config.model.code_files
         self.step = max(checkpoints.steps(folder / run.CHECKPOINTS), default=None)
 
     def tokenizer(self) -> Tokenizer:

@@ -1,0 +1,99 @@
+"""A model for lm-evaluation-harness. It cuts no input unless it is told to, and then it counts what it cut."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pe_jax.errors import optional, require
+from pe_jax.evaluation import perplexity, scoring
+from pe_jax.evaluation.completion import complete
+from pe_jax.evaluation.subject import Progress, Subject, unwatched
+from pe_jax.models.generation import Sampling
+
+_LM: Any = optional("lm_eval.api.model", "harness").LM
+
+_PROMPTS_AT_ONCE = 8
+_PROMPT_TOKENS_AT_ONCE = 2**14
+_DEFAULT_STEPS = 256  # as in the harness's own models
+
+
+class HarnessModel(_LM):
+    """Pass one as the `model` of `lm_eval.simple_evaluate`.
+
+    Args:
+        context: Cuts each input to its last so many tokens. By default an input that the encoding cannot
+            hold raises, and one that is longer than the training length gets a warning.
+        seed: Of sampled generation.
+
+    Attributes:
+        cut: How many inputs were cut, by the name of their task.
+    """
+
+    def __init__(
+        self, subject: Subject, *, context: int | None = None, seed: int = 0, progress: Progress = unwatched
+    ) -> None:
+        super().__init__()
+        self.subject, self.context, self._progress = subject, context, progress
+        self.cut: collections.Counter[str] = collections.Counter()
+        self._seeds = np.random.default_rng(seed)
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        tokenizer = self.subject.tokenizer
+        whole = [scoring.continuations(tokenizer, each.args[0], [each.args[1]])[0] for each in requests]
+        scored = scoring.score(self.subject.model, self._fit(requests, whole), self._progress)
+        return [(each.log_likelihood, bool(each.is_greedy.all())) for each in scored]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        """Every token is scored once, in windows that do not overlap, as the harness's own models do it."""
+        length = self.context or self.subject.train_length
+        windows = [list(perplexity.windows(self._document(each), length, length)) for each in requests]
+        scored = iter(scoring.score(self.subject.model, list(itertools.chain(*windows)), self._progress))
+        return [sum(next(scored).log_likelihood for _ in own) for own in windows]
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        settings = [_generation(dict(each.args[1])) for each in requests]
+        # The new tokens take up context too, so the prompt is fitted with room for them after it.
+        whole = [
+            scoring.Request(np.pad(prompt, (0, steps)), len(prompt))
+            for prompt, (steps, _, _) in zip(map(self._document, requests), settings, strict=True)
+        ]
+        prompts = [tokens[:start] for tokens, start in self._fit(requests, whole)]
+
+        # Rows of a batch share their settings, and their encodings as fixed for their own lengths.
+        groups = collections.defaultdict(list)
+        for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
+            total = len(prompts[index]) + settings[index][0] - 1
+            groups[settings[index], scoring.encodings_at(self.subject.model, total)].append(index)
+
+        texts: dict[int, str] = {}
+        for ((steps, stop, sampling), _), members in groups.items():
+            size = min(max(_PROMPT_TOKENS_AT_ONCE // len(prompts[members[0]]), 1), _PROMPTS_AT_ONCE)
+            for batch in (members[first : first + size] for first in range(0, len(members), size)):
+                own, seed = [prompts[index] for index in batch], int(self._seeds.integers(2**31))
+                done = complete(self.subject, own, steps, stop=stop, sampling=sampling, seed=seed)
+                texts |= {index: each.text for index, each in zip(batch, done, strict=True)}
+                self._progress(len(texts) / len(prompts))
+        return [texts[index] for index in range(len(prompts))]
+
+    def _document(self, request: Any) -> np.ndarray:
+        return np.insert(self.subject.tokenizer.encode(request.args[0]), 0, self.subject.tokenizer.separator)
+
+    def _fit(self, requests: Sequence[Any], whole: list[scoring.Request]) -> list[scoring.Request]:
+        fitted, was_cut = scoring.fit(self.subject, whole, self.context)
+        self.cut.update(each.task_name for each in itertools.compress(requests, was_cut))
+        return fitted
+
+
+def _generation(options: dict[str, Any]) -> tuple[int, tuple[str, ...], Sampling]:
+    """The steps, the strings to stop at and the sampling that a task's `generation_kwargs` ask for."""
+    until = options.pop("until", None) or []
+    steps = options.pop("max_gen_toks", options.pop("max_new_tokens", _DEFAULT_STEPS))
+    temperature, top_k, top_p = (options.pop(key, None) for key in ("temperature", "top_k", "top_p"))
+    samples = options.pop("do_sample", bool(temperature))
+    require(not options, f"these generation_kwargs are not supported: {', '.join(options)}")
+    temperature = 1.0 if temperature is None else float(temperature)
+    sampling = Sampling(temperature, top_k or None, top_p) if samples and temperature else Sampling()
+    return int(steps), tuple(filter(None, [until] if isinstance(until, str) else until)), sampling

@@ -1,0 +1,57 @@
+"""What a layer keeps of the tokens that it has read, for any encoding."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pe_jax.encodings.base import Layer, Params, Side
+from pe_jax.models.config import LayerKind, ModelConfig
+
+
+class Keys(NamedTuple):
+    """The columns of attention. `k` is as projected: the encoding's `key` hook runs at each use."""
+
+    k: Float[Array, "B S H_kv D"]
+    v: Float[Array, "B S H_kv D"]
+    side: Side
+    positions: Int[Array, "B S"] | None
+    segment_ids: Int[Array, "B S"] | None  # 0 where a slot is empty
+
+
+class LayerCache(NamedTuple):
+    """A full layer has a slot for every token. A windowed one has the window less one, the newest last."""
+
+    keys: Keys
+    carry: Any  # of the encoding's `prepare`
+    filled: Int[Array, ""]
+
+    @classmethod
+    def empty(
+        cls, config: ModelConfig, kind: LayerKind, params: Params, batch: int, capacity: int
+    ) -> "LayerCache":
+        slots = min(kind.window - 1, capacity) if kind.window else capacity
+        x = jnp.zeros((batch, 1, config.width), config.dtype)
+        q, k = (
+            jnp.zeros((batch, 1, n, config.head_width), x.dtype) for n in (config.heads, config.num_kv_heads)
+        )
+        places = jnp.zeros((batch, 1), jnp.int32)
+        _, side, carry = jax.eval_shape(kind.encoding.prepare, params, Layer(x, q, k, k, places))
+        keys = jax.tree.map(
+            lambda one: jnp.zeros((batch, slots, *one.shape[2:]), one.dtype), Keys(k, k, side, places, places)
+        )
+        return cls(keys, jax.tree.map(jnp.zeros_like, carry), jnp.int32(0))
+
+    def append(self, new: Keys, carry: Any, window: int | None) -> tuple[Keys, Array | None, "LayerCache"]:
+        """The keys for the new tokens to attend to, the `offset` of those tokens, and the next cache."""
+        count = new.k.shape[1]
+        if window is None:
+            keys = jax.tree.map(
+                lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, self.filled, 1),
+                self.keys,
+                new,
+            )
+            return keys, self.filled, LayerCache(keys, carry, self.filled + count)
+        keys = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), self.keys, new)
+        return keys, None, LayerCache(jax.tree.map(lambda x: x[:, count:], keys), carry, self.filled + count)

@@ -1,0 +1,172 @@
+"""Reading a prompt in chunks through a cache, and then choosing tokens one at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from pe_jax.data.tokenizers import Tokens
+from pe_jax.errors import require
+from pe_jax.kernels.sharded import BATCH
+from pe_jax.models import sharding
+from pe_jax.models.blocks import Hidden, Placement
+from pe_jax.models.cache import LayerCache
+from pe_jax.models.decoder import Decoder
+from pe_jax.models.language import LanguageModel
+
+DEFAULT_CHUNK = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How the next token is chosen.
+
+    Attributes:
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keeps only this many of the likeliest tokens, and any that tie with the last.
+        top_p: Then keeps the fewest likeliest tokens whose probabilities reach this sum.
+    """
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < np.inf, f"the temperature must be 0 or more, not {self.temperature}")
+        require(self.top_k is None or self.top_k > 0, f"top-k must be positive, not {self.top_k}")
+        require(self.top_p is None or 0 < self.top_p <= 1, f"top-p must be in (0, 1], not {self.top_p}")
+        require(
+            self.temperature > 0 or (self.top_k is None and self.top_p is None),
+            "top-k and top-p have no effect on greedy decoding: give a temperature above 0",
+        )
+
+    def choose(self, logits: Float[Array, "vocab_size"], key: PRNGKeyArray) -> Int[Array, ""]:
+        if self.temperature == 0:
+            return logits.argmax()
+        logits = (logits - logits.max()) / self.temperature
+        if self.top_k is not None:
+            least = jax.lax.top_k(logits, min(self.top_k, len(logits)))[0][-1]
+            logits = jnp.where(logits >= least, logits, -jnp.inf)
+        if self.top_p is not None:
+            ranked = jnp.sort(logits, descending=True)
+            shares = jax.nn.softmax(ranked)
+            least = ranked.min(where=jnp.cumsum(shares) - shares < self.top_p, initial=0.0)
+            logits = jnp.where(logits >= least, logits, -jnp.inf)
+        return jax.random.categorical(key, logits)
+
+
+class Reader:
+    """A decoder partway through a batch of sequences. It gives what a pass over each whole sequence would."""
+
+    def __init__(self, decoder: Decoder, batch: int, capacity: int) -> None:
+        self.decoder, self.capacity = decoder, capacity
+        self.caches: list[LayerCache] = _empty_caches(decoder, batch, capacity)
+        self._filled, self._lengths = 0, np.zeros(batch, np.int32)
+
+    def read(self, tokens: Int[np.ndarray, "B T"], is_real: Bool[np.ndarray, "B T"] | None = None) -> Hidden:
+        """The final states of the next tokens. Padding, where `is_real` is false, may only open a row."""
+        is_real = np.ones(tokens.shape, bool) if is_real is None else is_real
+        lengths = self._lengths[:, None] + np.cumsum(is_real, axis=1, dtype=np.int32)
+        require((is_real | (lengths == 0)).all(), "padding must come before a row's first token")
+        filled = self._filled + tokens.shape[1]
+        require(filled <= self.capacity, f"the cache holds {self.capacity} tokens, and this makes {filled}")
+        self.decoder.check_length(int(lengths.max()))
+        inputs = tokens.astype(np.int32), np.maximum(lengths - 1, 0), is_real.astype(np.int32)
+        hidden, self.caches = _read(self.decoder, self.caches, *inputs)
+        self._filled, self._lengths = filled, lengths[:, -1]
+        return hidden
+
+
+def generate(
+    model: LanguageModel,
+    prompts: Sequence[Tokens],
+    steps: int,
+    *,
+    sampling: Sampling = Sampling(),
+    seed: int = 0,
+    stop_tokens: Collection[int] = (),
+    chunk: int = DEFAULT_CHUNK,
+    watch: Callable[[int, list[int]], bool | None] = lambda row, tokens: None,
+) -> list[list[int]]:
+    """Up to `steps` new tokens after each prompt, on the active mesh.
+
+    An encoding that depends on the total length is fixed for the longest prompt with all of its steps.
+
+    Args:
+        stop_tokens: Each ends a row, and is left out of it.
+        chunk: How many tokens of the prompts are read at once, which bounds the memory for activations.
+        watch: Is shown a row's number and new tokens each time they grow. A true result ends that row.
+    """
+    require(len(prompts) and all(map(len, prompts)), "every prompt needs a token, if only the separator")
+    require(steps > 0 and chunk > 0, f"the steps and the chunk must be positive, not {steps} and {chunk}")
+    require(0 <= seed < 2**31, f"the seed must be from 0 to 2^31 - 1, not {seed}")
+    require(
+        all(0 <= np.min(prompt) <= np.max(prompt) < model.vocab_size for prompt in prompts),
+        f"a prompt has a token outside the vocabulary of {model.vocab_size}",
+    )
+    longest = max(map(len, prompts))
+    model = model.at_length(total := longest + steps - 1)
+    require(
+        total <= (limit := model.decoder.max_length or total),
+        f"a prompt of {longest} tokens and {steps} new ones need {total} positions; the encoding holds {limit}",
+    )
+
+    # Prompts are padded on the left, so that all rows write to the same slots and every chunk has one shape.
+    chunks = -(-longest // chunk)
+    width, batch = longest + -longest % chunks, len(prompts) + -len(prompts) % sharding.ways(*BATCH)
+    padded = np.full((batch, width), -1)
+    for row, prompt in enumerate(prompts):
+        padded[row, width - len(prompt) :] = prompt
+    reader = Reader(model.decoder, batch, width + steps - 1)
+    for part in np.split(padded, chunks, axis=1):
+        hidden = reader.read(np.maximum(part, 0), part >= 0)
+
+    results: list[list[int]] = [[] for _ in prompts]
+    unfinished = list(range(len(prompts)))
+    for step in range(steps):
+        chosen = np.asarray(_next_tokens(model, hidden, sampling, seed, step))
+        unfinished = [row for row in unfinished if chosen[row] not in stop_tokens]
+        for row in unfinished:
+            results[row].append(int(chosen[row]))
+        unfinished = [row for row in unfinished if not watch(row, results[row])]
+        if not unfinished or step == steps - 1:
+            break
+        hidden = reader.read(chosen[:, None])
+    return results
+
+
+@jax.jit(static_argnums=(1, 2))
+def _empty_caches(decoder: Decoder, batch: int, capacity: int) -> list[LayerCache]:
+    """A cache for each place in the decoder's pattern, stacked as its weights are."""
+    caches = []
+    for kind, stack in zip(decoder.pattern, decoder.stacks, strict=True):
+        empty = functools.partial(LayerCache.empty, decoder.config, kind, batch=batch, capacity=capacity)
+        repeats = decoder.config.layers // len(decoder.pattern)
+        caches.append(jax.vmap(empty, axis_size=repeats)(stack.attention.encoding.get_value()))
+    return list(map(_laid_out, caches))
+
+
+@jax.jit(donate_argnums=1)
+def _read(
+    decoder: Decoder, caches: list[LayerCache], tokens: Array, positions: Array, segment_ids: Array
+) -> tuple[Hidden, list[LayerCache]]:
+    hidden, after = decoder.run(tokens, Placement(positions, segment_ids, consecutive=False), caches)
+    return hidden, list(map(_laid_out, after))
+
+
+def _laid_out(cache: LayerCache) -> LayerCache:
+    k, v = (sharding.constrain(x, "cache") for x in cache.keys[:2])
+    return cache._replace(keys=cache.keys._replace(k=k, v=v))
+
+
+@jax.jit(static_argnums=2)
+def _next_tokens(model: LanguageModel, hidden: Hidden, sampling: Sampling, seed: int, step: int) -> Array:
+    key = jax.random.fold_in(jax.random.key(seed), step)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(hidden)))
+    return sharding.constrain(
+        jax.vmap(sampling.choose)(model.logits(hidden[:, -1:])[:, 0], keys), "everywhere"
+    )

@@ -1,0 +1,108 @@
+"""A run's first state: new weights, or those of the model that `init_from` names."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from pe_jax.encodings.compose import Compose
+from pe_jax.errors import require
+from pe_jax.models import weights
+from pe_jax.training import sources
+from pe_jax.training.step import Program, State
+
+log = logging.getLogger(__name__)
+
+Places = dict[str, tuple[str, int | None]]  # to the name of the array that holds it, and its place in a stack
+
+# These change what a model computes without changing the shape of any weight.
+_MUST_MATCH = (
+    "layers",
+    "heads",
+    "num_kv_heads",
+    "head_width",
+    "width",
+    "mlp",
+    "norm",
+    "bias",
+    "tie_embeddings",
+)
+
+
+def plan(program: Program) -> Callable[[], State]:
+    """What makes the first state. A source that does not fit raises now, and its weights load only later.
+
+    The optimiser starts afresh. So do the parameters of an encoding that the source's layer does not have.
+    """
+    name = program.config.init_from
+    if name is None:
+        return program.initial_state
+    # No code is trusted here that the new run does not name itself.
+    source = sources.one(name, trust_code=True)
+    foreign = set(source.code_files) - set(program.config.model.code_files)
+    require(not foreign, f"{name} has its encoding in {', '.join(foreign)}: name that in model.encoding too")
+    require(
+        source.tokenizer().content == program.task.dataset.tokenizer.content,
+        f"init_from={name} has another tokenizer than this run's data",
+    )
+    require(source.folder is None or source.step is not None, f"{name} has no checkpoint yet")
+    old, new = source.abstract_model(), program.abstract_model
+    for key in (*_MUST_MATCH, "hidden_width"):
+        theirs, ours = (getattr(model.decoder.config, key) for model in (old, new))
+        require(theirs == ours, f"init_from={name} has {key} {theirs}, and this run's model has {ours}")
+
+    def first_state() -> State:
+        state, before, after = program.initial_state(), _places(old), _places(new)
+        for verb, names in [("starts afresh", after.keys() - before), ("drops", before.keys() - after)]:
+            if kinds := sorted({name.rpartition("encoding.")[2] for name in names}):
+                log.info("  From %s, this run %s: %s", name, verb, ", ".join(kinds))
+
+        def copy(fresh: weights.Weights, loaded: weights.Weights) -> weights.Weights:
+            for key in filter(before.__contains__, after):
+                (target, place), (origin, old_place) = after[key], before[key]
+                index = () if place is None else (place,)
+                value = loaded[origin] if old_place is None else loaded[origin][old_place]
+                fresh[target] = fresh[target].at[index].set(_over(fresh[target][index], value, key))
+            return fresh
+
+        shardings = jax.tree.map(lambda x: x.sharding, program.state.weights)
+        with jax.set_mesh(program.mesh):
+            loaded = weights.split(source.model(program.mesh))[1]
+            return state._replace(weights=jax.jit(copy, out_shardings=shardings)(state.weights, loaded))
+
+    return first_state
+
+
+def _places(model: Any) -> Places:
+    """Each weight under a name that does not depend on how layers are stacked or encodings composed."""
+    pattern, places = model.decoder.pattern, {}
+
+    def by_class(name: str, layer: int) -> str:
+        before, found, rest = name.partition("encoding.")
+        encoding = pattern[layer % len(pattern)].encoding
+        while found and isinstance(encoding, Compose):
+            number, _, rest = rest.partition(".")
+            encoding = encoding.parts[int(number)]
+        return f"{before}{found}{type(encoding).__name__}.{rest}" if found else name
+
+    for name in weights.split(model)[1]:
+        if stack := re.fullmatch(r"decoder\.stacks\.(\d+)\.(.*)", name):
+            for place, layer in enumerate(range(int(stack[1]), model.decoder.config.layers, len(pattern))):
+                places[f"{layer}.{by_class(stack[2], layer)}"] = name, place
+        else:
+            places[by_class(name, 0)] = name, None
+    return places
+
+
+def _over(fresh: Array, loaded: Array, name: str) -> Array:
+    """The loaded weight. A table of tokens or of absolute positions keeps the rows that both have."""
+    is_table = name.endswith(".embedding") or name.startswith("decoder.encoding.")
+    require(
+        fresh.shape[is_table:] == loaded.shape[is_table:],
+        f"init_from has {name} of shape {loaded.shape}, and this run's model needs {fresh.shape}",
+    )
+    return jnp.concatenate([loaded[: len(fresh)], fresh[len(loaded) :]]) if is_table else loaded
