@@ -1,6 +1,7 @@
 """The `tpu` implementation: its two kernels joined into one differentiable function."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +25,15 @@ def refusal(options: Options, operands: Operands) -> str | None:
         return f"it has block sizes for TPU v4, v5e, v5p and v6e, and the device is {chip.kind}"
     if operands.q.dtype == jnp.float16:
         return "a TPU has no float16 arithmetic; use bfloat16"
+    arrays, structure = jax.tree.flatten(operands)
+    return _misfit(chip, options, structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
+
+
+@functools.lru_cache(maxsize=256)
+def _misfit(chip: chips.Chip, options: Options, structure: Any, shapes: tuple) -> str | None:
+    """Lays the call out without computing anything. That is too slow to repeat in each eager call."""
     try:
-        jax.eval_shape(lambda operands: lay_out(options, operands)[1:], operands)
+        jax.eval_shape(lambda operands: lay_out(options, operands)[1:], jax.tree.unflatten(structure, shapes))
     except Unsupported as error:
         return str(error)
     return None

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from pe_jax.kernels.tpu import fusion, lags, tables, transposed
 from pe_jax.kernels.tpu.forward import Outputs
 from pe_jax.kernels.tpu.plan import Inputs, Plan, Schedule
-from pe_jax.kernels.tpu.sweep import Step, sweep
+from pe_jax.kernels.tpu.sweep import Step, Tile, sweep
 from pe_jax.kernels.tpu.tables import Table
 
 
@@ -54,7 +54,7 @@ def backward(plan: Plan, inputs: Inputs, schedule: Schedule, outputs: Outputs, d
 def _kernel(
     step: Step, extras: tuple[Outputs, Outputs], earlier: Inputs | None, grads: Inputs, scratch: _Scratch
 ) -> None:
-    plan, inputs, (outputs, d_outputs) = step.plan, step.inputs, extras
+    plan, inputs, (outputs, d_outputs), dtype = step.plan, step.inputs, extras, scratch.keys.dtype
     keys, key_rows, value_rows, queries, d_queries, d_keys, d_values = scratch
 
     def start_keys(tile: Array) -> None:
@@ -72,20 +72,28 @@ def _kernel(
     out, d_out = (x.out.value[...].astype(jnp.float32) for x in (outputs, d_outputs))
     baseline = (out * d_out).sum(axis=0, keepdims=True) - d_outputs.lse.value[...]
 
-    @step.each_visible_tile
-    def differentiate(tile: Array, masked: bool) -> None:
-        columns, q, d_out = step.columns(tile), queries[...], d_outputs.out.value[...]
-        logits = step.add_lag_bias(step.dot(key_rows[columns, :], q), tile)
-        weights = jnp.exp(step.score(logits, tile, masked) - outputs.lse.value[...])
-        d_values[:, columns] += step.dot(d_out, weights.astype(q.dtype), (1, 1))
-        d_logits = weights * (step.dot(value_rows[columns, :], d_out) - baseline)
-        d_logits = _pull_back(step, plan.score, inputs.score, grads.score, tile, logits, d_logits)
+    def weigh(tile: Tile) -> tuple[Array, Array]:
+        columns = step.columns(tile.number)
+        logits = step.add_lag_bias(step.dot(key_rows[columns, :], queries[...]), tile)
+        d_weights = step.dot(value_rows[columns, :], d_outputs.out.value[...])
+        weights = jnp.exp(step.score(logits, tile) - outputs.lse.value[...])
+        d_logits = weights * (d_weights - baseline)
+        d_logits = _pull_back(step, plan.score, inputs.score, grads.score, tile.number, logits, d_logits)
         if grads.lag_bias is not None:
-            step.lag_window(grads.lag_bias, tile)[...] += lags.collect(d_logits)
-        d_logits = d_logits.astype(q.dtype)
-        d_keys[:, columns] += step.dot(q, d_logits, (1, 1))
+            window = step.lag_window(grads.lag_bias, tile.number)
+            if step.is_level(tile):
+                window[:, : plan.block_q] += lags.collect_level(d_logits)
+            else:
+                window[...] += lags.collect(d_logits)
+        return weights.astype(dtype), d_logits.astype(dtype)
+
+    def accumulate(tile: Tile, weighed: tuple[Array, Array]) -> None:
+        columns, (weights, d_logits) = step.columns(tile.number), weighed
+        d_values[:, columns] += step.dot(d_outputs.out.value[...], weights, (1, 1))
+        d_keys[:, columns] += step.dot(queries[...], d_logits, (1, 1))
         d_queries[...] += step.dot(keys[:, columns], d_logits)
 
+    step.each_visible_tile(weigh, accumulate)
     d_q = d_queries[...] * plan.options.scale
     d_q = _pull_back(step, plan.query, inputs.query, grads.query, None, inputs.q.value[...], d_q)
     grads.q.value[...] = (d_q if earlier is None else d_q + earlier.q.value[...]).astype(grads.q.value.dtype)
@@ -93,8 +101,8 @@ def _kernel(
     def finish_keys(tile: Array) -> None:
         columns, k = step.columns(tile), step.part(inputs.k, tile)[...]
         d_k = _pull_back(step, plan.key, inputs.key, grads.key, tile, k, d_keys[:, columns])
-        grads.k.value[:, columns] = d_k.astype(k.dtype)
-        grads.v.value[:, columns] = d_values[:, columns].astype(k.dtype)
+        grads.k.value[:, columns] = d_k.astype(dtype)
+        grads.v.value[:, columns] = d_values[:, columns].astype(dtype)
 
     pl.when(step.ends_chunk)(lambda: step.each_key_block(finish_keys))
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from pe_jax.kernels.call import MASKED
 from pe_jax.kernels.tpu.plan import Inputs, Plan, Schedule
-from pe_jax.kernels.tpu.sweep import Step, sweep
+from pe_jax.kernels.tpu.sweep import Step, Tile, sweep
 from pe_jax.kernels.tpu.tables import Table
 
 
@@ -58,16 +58,19 @@ def _kernel(step: Step, _: tuple, earlier: Outputs | None, results: Outputs, scr
     total[...] = jnp.ones(total.shape, jnp.float32)
     weighted[...] = jnp.zeros(weighted.shape, jnp.float32) if earlier is None else earlier.out.value[...]
 
-    @step.each_visible_tile
-    def attend(tile: Array, masked: bool) -> None:
-        logits = step.dot(keys[step.columns(tile), :], queries[...])
-        logits = step.score(step.add_lag_bias(logits, tile), tile, masked)
-        highest = jnp.maximum(peak[...], logits.max(axis=0, keepdims=True))
+    def weigh(tile: Tile) -> tuple[Array, Array]:
+        logits = step.dot(keys[step.columns(tile.number), :], queries[...])
+        logits = step.score(step.add_lag_bias(logits, tile), tile)
+        return logits, logits.max(axis=0, keepdims=True)
+
+    def accumulate(tile: Tile, weighed: tuple[Array, Array]) -> None:
+        logits, highest = weighed[0], jnp.maximum(peak[...], weighed[1])
         weights, decay = jnp.exp(logits - highest), jnp.exp(peak[...] - highest)
-        values = step.part(step.inputs.v, tile)[...]
+        values = step.part(step.inputs.v, tile.number)[...]
         peak[...] = highest
         total[...] = decay * total[...] + weights.sum(axis=0, keepdims=True)
         weighted[...] = decay * weighted[...] + step.dot(values, weights.astype(values.dtype))
 
+    step.each_visible_tile(weigh, accumulate)
     results.out.value[...] = (weighted[...] * (1 / total[...])).astype(results.out.value.dtype)
     results.lse.value[...] = peak[...] + jnp.log(total[...])

@@ -54,6 +54,7 @@ class Hook:
         like = jax.tree.map(
             lambda x: Like(transposed.shape_of(x.shape), x.dtype), (self.tables, self.operand, self.result)
         )
+        jax.eval_shape(self.apply, *like[:2])
         eqns = jax.make_jaxpr(self.pullback)(*like).eqns
         made = (eqn.outvars[0].aval for eqn in eqns if eqn.primitive.name != "broadcast_in_dim")
         return sum(aval.size >= self.operand.size for aval in made)

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
 from pe_jax.kernels.call import Operands, Options
-from pe_jax.kernels.tpu.tables import LANES, Table
+from pe_jax.kernels.tpu.tables import LANES, SUBLANES, Table
 
 
 def tabulate(options: Options, operands: Operands, window: int) -> tuple[Table, Int[Array, "B"]]:
@@ -37,11 +37,15 @@ def tabulate(options: Options, operands: Operands, window: int) -> tuple[Table, 
     return Table(bias[:, :, None], None, learned), jnp.broadcast_to(first, batch)
 
 
-def spread(window: Float[Array, "1 keys+queries"], keys: int) -> Float[Array, "keys queries"]:
-    """The tile whose element [j, i] is window[keys + i - j]."""
+def spread(window: Float[Array, "1 keys+queries"], keys: int, skews: bool) -> Float[Array, "keys queries"]:
+    """The tile whose element [j, i] is window[keys + i - j]. `skews`: whether to roll all rows at once."""
     strip, width = window, window.shape[1]
-    while len(strip) < LANES:
-        strip = jnp.concatenate([strip, pltpu.roll(strip, len(strip), 1)])
+    if skews:
+        strip = pltpu.roll(jnp.broadcast_to(window, (LANES, width)), 0, 1, stride=1, stride_axis=0)
+    else:
+        while len(strip) < SUBLANES:
+            strip = jnp.concatenate([strip, pltpu.roll(strip, len(strip), 1)])
+        strip = jnp.concatenate([pltpu.roll(strip, row, 1) for row in range(0, LANES, SUBLANES)])
     return jnp.concatenate([strip[:, keys - j : width - j] for j in range(0, keys, LANES)])
 
 
@@ -58,3 +62,11 @@ def collect(tile: Float[Array, "keys queries"]) -> Float[Array, "1 keys+queries"
     while (half := len(strip) // 2) > 0:
         strip = strip[:half] + pltpu.roll(strip[half:], keys + queries - half, 1)
     return strip
+
+
+def collect_level(tile: Float[Array, "keys queries"]) -> Float[Array, "1 queries"]:
+    """The sums down a tile, in bands. As one long chain they would starve the rest of its schedule."""
+    bands = [
+        band.reshape(-1, SUBLANES, tile.shape[1]).sum(axis=0) for band in jnp.split(tile, len(tile) // 64)
+    ]
+    return jnp.concatenate(bands).sum(axis=0, keepdims=True)

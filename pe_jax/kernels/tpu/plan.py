@@ -1,5 +1,6 @@
 """Decides how a call is cut up on a chip, and lays its operands out for the kernels."""
 
+import contextlib
 import dataclasses
 from typing import NamedTuple
 
@@ -21,17 +22,20 @@ class Limits(NamedTuple):
     """What a core of one chip allows, and what suits it."""
 
     vmem: int  # the bytes that a kernel may use
-    block: int  # the side of the best tile
-    chunk: int  # the most keys that are worth holding at once
+    block: int = 512  # the side of the best tile
+    long_rows: int = 512  # its rows where they see so many keys that little is lost on the diagonal
+    run: int = 2  # how many tiles are worth overlapping
+    chunk: int = 16384  # the most keys that are worth holding at once
+    skews: bool = False  # whether a roll that moves each row further than the last exists, and is cheap
 
 
 LIMITS = {
-    "TPU v4": Limits(15 * MIB, 512, 16384),
-    "TPU v5 lite": Limits(112 * MIB, 512, 16384),
-    "TPU v5": Limits(56 * MIB, 512, 16384),
-    "TPU v6 lite": Limits(112 * MIB, 512, 16384),
+    "TPU v4": Limits(15 * MIB),
+    "TPU v5 lite": Limits(112 * MIB),
+    "TPU v5": Limits(56 * MIB),
+    "TPU v6 lite": Limits(112 * MIB, long_rows=1024, skews=True),
     # The interpreter's are the smallest, so that short sequences take every path.
-    "cpu": Limits(112 * MIB, LANES, 2 * LANES),
+    "cpu": Limits(112 * MIB, block=LANES, long_rows=LANES, chunk=2 * LANES),
 }
 _SMEM = MIB // 2
 
@@ -65,13 +69,20 @@ class Plan:
     options: Options
     block_q: int
     block_k: int
+    run: int  # the plain tiles that are visited at once; 0 if a chunk is too short for that
     chunk: int  # the keys that stay in VMEM while the queries pass
+    chunks: int
     width: int  # of the queries and keys, after their hooks
     query: fusion.Hook | None
     key: fusion.Hook | None
     score: fusion.Hook | None
     precision: lax.Precision
-    vmem: int
+    limits: Limits
+
+    @property
+    def horizon(self) -> int | None:
+        """The distance from which `Inputs.lag_bias` is constant, if there is one."""
+        return self.options.encoding.lag_horizon if self.options.consecutive else None
 
 
 def lay_out(options: Options, operands: Operands) -> tuple[Plan, Inputs, Schedule]:
@@ -92,30 +103,36 @@ def lay_out(options: Options, operands: Operands) -> tuple[Plan, Inputs, Schedul
 
 def _choose(options: Options, operands: Operands) -> tuple[Plan, bool]:
     """The plan with the largest tiles that fit, and whether it applies the query and key hooks itself."""
-    limits = LIMITS.get(chips.current().kind, LIMITS["cpu"])
+    limits, has = LIMITS.get(chips.current().kind, LIMITS["cpu"]), options.encoding.has
     mapped = jax.eval_shape(lambda operands: hooks.map_queries_and_keys(options, operands), operands)
-    for block in range(limits.block, 0, -LANES):
-        try:
-            apart = _fit(options, mapped, limits, block, fused=False)
-        except Unsupported as error:
-            raise Unsupported(f"the bias of {options.encoding} {error}, which a TPU kernel cannot") from None
-        if apart is None:
-            continue
-        if options.encoding.has("query") or options.encoding.has("key"):
-            try:
-                fused = _fit(options, operands, limits, block, fused=True)
-            except Unsupported:
-                fused = None
-            # Fusing saves passes over HBM, unless its tables crowd out so many keys that it adds more.
-            if fused is not None and 2 * fused.chunk >= apart.chunk:
+    sizes = [(side, side) for side in range(limits.block, 0, -LANES)]
+    unbroken = options.window is None and operands.rows.segments is None
+    if unbroken and operands.k.shape[1] >= 16 * limits.long_rows:
+        sizes.insert(0, (limits.long_rows, limits.block))
+    try:
+        apart = next(filter(None, (_fit(options, mapped, limits, size, fused=False) for size in sizes)), None)
+    except Unsupported as error:
+        where = " at explicit positions" if has("lag_bias") and not options.consecutive else ""
+        raise Unsupported(
+            f"the bias of {options.encoding}{where} {error}, which a TPU kernel cannot"
+        ) from None
+    if apart is None:
+        raise Unsupported("not even the smallest tile fits in vector memory")
+
+    if has("query") or has("key"):
+        with contextlib.suppress(Unsupported):
+            fused = _fit(options, operands, limits, (apart.block_q, apart.block_k), fused=True)
+            # Fusing saves a few passes over HBM, and each further chunk costs a few.
+            if fused is not None and fused.chunks <= apart.chunks + 1:
                 return fused, True
-        return apart, False
-    raise Unsupported("not even the smallest tile fits in vector memory")
+    return apart, False
 
 
-def _fit(options: Options, operands: Operands, limits: Limits, block: int, fused: bool) -> Plan | None:
-    """The plan with tiles of at most this side and the longest chunks that fit beside them, if any do."""
-    blocks = _even(operands.q.shape[1], block, LANES), _even(operands.k.shape[1], block, LANES)
+def _fit(
+    options: Options, operands: Operands, limits: Limits, size: tuple[int, int], fused: bool
+) -> Plan | None:
+    """The plan with tiles of at most this size and the longest chunks that fit beside them, if any do."""
+    blocks = _even(operands.q.shape[1], size[0], LANES), _even(operands.k.shape[1], size[1], LANES)
     found: list[fusion.Hook | None] = []
 
     def trace(operands: Operands) -> Inputs:
@@ -127,11 +144,23 @@ def _fit(options: Options, operands: Operands, limits: Limits, block: int, fused
     query, key, score = found
     width = operands.q.shape[3] if query is None else query.result.shape[1]
     fixed, per_key = _vmem(inputs, found, blocks, width)
-    longest = min((limits.vmem - fixed) // per_key, limits.chunk) // blocks[1] * blocks[1]
-    if longest <= 0:
+    room = (limits.vmem - fixed) // per_key
+    if room < min(inputs.k.value.shape[3], 2 * blocks[1]):
         return None
-    chunk = _even(operands.k.shape[1], longest, blocks[1])
-    return Plan(options, *blocks, chunk, width, query, key, score, _precision(operands.q), limits.vmem)
+    chunk = _even(operands.k.shape[1], min(room, limits.chunk) // blocks[1] * blocks[1], blocks[1])
+    return Plan(
+        options,
+        *blocks,
+        run=limits.run if limits.run * blocks[1] <= chunk else 0,
+        chunk=chunk,
+        chunks=-(-operands.k.shape[1] // chunk),
+        width=width,
+        query=query,
+        key=key,
+        score=score,
+        precision=_precision(operands.q),
+        limits=limits,
+    )
 
 
 def _even(length: int, largest: int, unit: int) -> int:
@@ -178,12 +207,12 @@ def _vmem(
     per_key = (4 + itemsize) * widths + itemsize * _whole(width, LANES)
     for table in tables.listed(inputs):
         features, tokens = table.value.shape[2:]
-        # Two buffers each for the table, its gradient, and the gradient from earlier chunks.
-        size = 2 * _whole(features * table.value.dtype.itemsize, 32)
+        size = 2 * (4 if features == 1 else _whole(features * table.value.dtype.itemsize, 32))  # two buffers
         if table.along == "cols":
             per_key += size * (1 + table.learned)
-        else:
-            fixed += size * (1 + 4 * table.learned) * (blocks[0] if table.along else _whole(tokens, LANES))
+        else:  # its gradient comes in from earlier chunks and goes out, in float32
+            copies = 1 + table.learned * 8 // table.value.dtype.itemsize
+            fixed += size * copies * (blocks[0] if table.along else _whole(tokens, LANES))
     return fixed, per_key
 
 

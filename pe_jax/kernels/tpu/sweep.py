@@ -7,8 +7,9 @@ launch updates the results of the one before in place.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,14 +25,37 @@ from pe_jax.kernels.tpu.plan import Inputs, Plan, Schedule
 from pe_jax.kernels.tpu.tables import LANES, Table
 
 
+class Tile(NamedTuple):
+    number: Array  # within the chunk
+    plain: bool  # known to need no mask, and to lie past the horizon if the plan has one
+
+
+class Span(NamedTuple):
+    """The tiles of one chunk that a block of rows may see."""
+
+    start: Array
+    stop: Array
+    clear_start: Array  # of those that need no mask
+    clear_stop: Array
+    corner: Array  # the distance from the chunk's first key to the block's first row
+
+    def starts_run(self, plan: Plan, tile: Array) -> Array:
+        """Whether the `plan.run` tiles from this one on are all plain."""
+        clear = (self.clear_start <= tile) & (tile + plan.run <= self.clear_stop)
+        if plan.horizon is None:
+            return clear
+        nearest = self.corner - (tile + plan.run) * plan.block_k + 1
+        farthest = self.corner - tile * plan.block_k + plan.block_q - 1
+        return clear & ((nearest >= plan.horizon) | (farthest <= -plan.horizon))
+
+
 @dataclasses.dataclass(frozen=True)
 class Step:
     """One grid step: a block of one head's rows. Tiles are [keys, queries], and numbered within the chunk."""
 
     plan: Plan
     inputs: Inputs
-    spans: list[Array]
-    corner: Array  # the distance from the chunk's first key to the block's first row
+    span: Span
     first_lag: Array
     starts_head: Array  # whether this is the query head's first block
     starts_chunk: Array  # whether it is also the first query head of these keys
@@ -54,17 +78,33 @@ class Step:
     def each_key_block(self, body: Callable[[Array], None]) -> None:
         pl.loop(0, self.plan.chunk // self.plan.block_k)(body)
 
-    def each_visible_tile(self, body: Callable[[Array, bool], None]) -> None:
-        """Calls `body(tile, whether it needs a mask)`."""
-        start, stop, clear_start, clear_stop = self.spans
-        never_masked = masks.band(self.plan.options) == (None, None) and self.inputs.segments is None
+    def each_visible_tile(
+        self, weigh: Callable[[Tile], Any], accumulate: Callable[[Tile, Any], None]
+    ) -> None:
+        """Calls `accumulate(tile, weigh(tile))` on the tiles that the rows may see.
 
-        @pl.loop(jnp.maximum(start, 0), jnp.minimum(stop, self.plan.chunk // self.plan.block_k))
-        def _(tile: Array) -> None:
-            if never_masked:
-                return body(tile, False)
-            clear = (clear_start <= tile) & (tile < clear_stop)
-            return lax.cond(clear, lambda: body(tile, False), lambda: body(tile, True))
+        The matrix unit works in program order. So plain tiles go in runs, where each is weighed before the
+        one ahead is accumulated: one's products then overlap the other's vector work.
+        """
+        plan, span = self.plan, self.span
+
+        def visit(first: Array, count: int, plain: bool) -> Array:
+            tiles = [Tile(first + n, plain) for n in range(count)]
+            weighed = weigh(tiles[0])
+            for tile, following in itertools.zip_longest(tiles, tiles[1:]):
+                current, weighed = weighed, following and weigh(following)
+                accumulate(tile, current)
+            return first + count
+
+        run = functools.partial(visit, count=plan.run, plain=True)
+        single = functools.partial(visit, count=1, plain=False)
+
+        def advance(number: Array) -> Array:
+            return (
+                lax.cond(span.starts_run(plan, number), run, single, number) if plan.run else single(number)
+            )
+
+        lax.while_loop(lambda number: number < span.stop, advance, span.start)
 
     def queries(self) -> Float[Array, "width queries"]:
         """The block's queries, mapped and scaled."""
@@ -83,26 +123,34 @@ class Step:
     def lag_window(self, table: Table, tile: Array) -> Any:
         """The reference to a tile's lags in `Inputs.lag_bias` or its gradient."""
         width = self.plan.block_q + self.plan.block_k
-        start = self.corner - (tile + 1) * self.plan.block_k - self.first_lag
+        start = self.span.corner - (tile + 1) * self.plan.block_k - self.first_lag
         start = jnp.clip(start, 0, table.value.shape[1] - width)
         return table.value.at[:, pl.ds(pl.multiple_of(start, LANES), width)]
 
-    def add_lag_bias(self, logits: Array, tile: Array) -> Array:
+    def add_lag_bias(self, logits: Array, tile: Tile) -> Array:
         if self.inputs.lag_bias is None:
             return logits
-        return logits + lags.spread(self.lag_window(self.inputs.lag_bias, tile)[...], self.plan.block_k)
+        window = self.lag_window(self.inputs.lag_bias, tile.number)
+        if self.is_level(tile):
+            return logits + window[:, : self.plan.block_q]
+        return logits + lags.spread(window[...], self.plan.block_k, self.plan.limits.skews)
 
-    def score(self, logits: Array, tile: Array, masked: bool) -> Array:
+    def is_level(self, tile: Tile) -> bool:
+        """Whether all of the tile's lags have one bias, so that any of them can stand for any other."""
+        return tile.plain and self.plan.horizon is not None
+
+    def score(self, logits: Array, tile: Tile) -> Array:
         """Applies the score hook, then the mask."""
         if self.plan.score is not None:
-            logits = self.plan.score.apply(self.read(self.inputs.score, tile), logits)
-        if not masked:
+            logits = self.plan.score.apply(self.read(self.inputs.score, tile.number), logits)
+        if tile.plain or (masks.band(self.plan.options) == (None, None) and self.inputs.segments is None):
             return logits
-        row = lax.broadcasted_iota(jnp.int32, logits.shape, 1) + (self.corner - tile * self.plan.block_k)
-        distance = row - lax.broadcasted_iota(jnp.int32, logits.shape, 0)
+        corner = self.span.corner - tile.number * self.plan.block_k
+        row, col = (lax.broadcasted_iota(jnp.int32, logits.shape, axis) for axis in (1, 0))
+        distance = corner + row - col
         row_segments = col_segments = None
         if self.inputs.segments is not None:
-            row_segments, col_segments = self.read(list(self.inputs.segments), tile)
+            row_segments, col_segments = self.read(list(self.inputs.segments), tile.number)
             col_segments = jnp.broadcast_to(col_segments.T, logits.shape)
         # Far below even an empty row's maximum, so that a masked pair's weight is zero in every row.
         return jnp.where(
@@ -132,7 +180,7 @@ def sweep(
     None if there is one chunk. Results along the columns belong to one chunk, so theirs cannot be read.
     """
     launch = functools.partial(_launch, kernel, name, plan, schedule, (inputs, extras), scratch)
-    blocks, chunks = inputs.q.value.shape[3] // plan.block_q, inputs.k.value.shape[3] // plan.chunk
+    blocks, chunks = inputs.q.value.shape[3] // plan.block_q, plan.chunks
     if chunks == 1:
         return launch(jnp.zeros(2, jnp.int32), blocks, initial, resume=False)
 
@@ -146,8 +194,11 @@ def sweep(
         count = jnp.maximum(stop[chunk] - first[chunk], 1)
         return launch(jnp.stack([chunk, first[chunk]]), count, results, resume=True)
 
-    wide = tables.each(lambda t: t if t.along == "cols" else t.holding(t.value.astype(jnp.float32)), initial)
-    results = lax.fori_loop(jnp.int32(0), jnp.int32(chunks), one_chunk, wide)
+    def carried(table: Table) -> Table:
+        x = table.value
+        return table.holding(lax.empty(x.shape, x.dtype) if table.along == "cols" else x.astype(jnp.float32))
+
+    results = lax.fori_loop(jnp.int32(0), jnp.int32(chunks), one_chunk, tables.each(carried, initial))
     return jax.tree.map(lambda x, like: x.astype(like.dtype), results, initial)
 
 
@@ -171,7 +222,7 @@ def _launch(
         own_batch, own_heads, features, tokens = table.value.shape
 
         def index(b: Array, kv_head: Array, member: Array, block: Array, origin: Any, *_: Any) -> tuple:
-            head = lax.div(kv_head * group + member, jnp.int32(heads // own_heads))
+            head = {heads: kv_head * group + member, kv_heads: kv_head, 1: 0}[own_heads]
             place = {"rows": origin[1] + block, "cols": origin[0], None: 0}[table.along]
             return b if own_batch > 1 else 0, head, 0, place
 
@@ -182,13 +233,13 @@ def _launch(
         structure = jax.tree.structure((operands, earlier, results))
         (inputs, extras), *rest = jax.tree.unflatten(structure, refs[:-1])
         b, _, member, block = map(pl.program_id, range(4))
-        row, col = origin[1] + block, origin[0] * plan.chunk
-        entry, skipped = 4 * (b * (length // plan.block_q) + row), origin[0] * (plan.chunk // plan.block_k)
+        row, tiles = origin[1] + block, plan.chunk // plan.block_k
+        entry = 4 * (b * (length // plan.block_q) + row)
+        edges = [lax.clamp(0, spans[entry + n] - origin[0] * tiles, tiles) for n in range(4)]
         step = Step(
             plan,
             inputs,
-            spans=[spans[entry + n] - skipped for n in range(4)],
-            corner=shift[b] + row * plan.block_q - col,
+            span=Span._make([*edges, shift[b] + row * plan.block_q - origin[0] * plan.chunk]),
             first_lag=first_lag[b],
             starts_head=block == 0,
             starts_chunk=(block == 0) & (member == 0),
@@ -212,7 +263,8 @@ def _launch(
         ),
         input_output_aliases={len(arrays) + n: n for n in range(len(tables.listed(earlier)))},
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "parallel", "arbitrary", "arbitrary"), vmem_limit_bytes=plan.vmem
+            dimension_semantics=("parallel", "parallel", "arbitrary", "arbitrary"),
+            vmem_limit_bytes=plan.limits.vmem,
         ),
         interpret=plan.options.interpret,
         name=name,

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 from jaxtyping import PyTree
 
-LANES = 128
+SUBLANES, LANES = 8, 128  # the shape of a vector register
 
 Along = Literal["rows", "cols"] | None
 

@@ -28,7 +28,7 @@ _ELEMENTWISE = frozenset({
     "neg", "not", "one_minus_square", "or", "pow", "rem", "rsqrt", "select_n", "shift_left",
     "shift_right_arithmetic", "sign", "sin", "sqrt", "square", "sub", "tanh", "xor",
 })  # fmt: skip
-_IDENTITIES = frozenset({"copy", "name", "optimization_barrier", "stop_gradient"})
+_IDENTITIES = frozenset({"copy", "name", "optimization_barrier", "reshard", "stop_gradient"})
 _CALLS = frozenset({"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"})
 _REDUCTIONS: dict[str, Callable[..., Array]] = {
     "reduce_max": jnp.max,

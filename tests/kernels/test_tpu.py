@@ -1,0 +1,186 @@
+"""The TPU kernels, interpreted. Their tiles are then 128 wide, and 256 keys make a chunk."""
+
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pe_jax as pe
+from pe_jax.encodings import ENCODINGS, FIRE, KERPLE, FoX, Shaw
+from pe_jax.encodings.base import Encoding, Prepared
+from pe_jax.encodings.compose import Compose
+from pe_jax.errors import UserError
+from pe_jax.kernels import arguments, parity, reference, tpu
+from pe_jax.kernels.call import MASKED
+from pe_jax.kernels.parity import Case
+from pe_jax.kernels.tpu import plan
+
+B = plan.LIMITS["cpu"].block
+HOOKS = ("query", "key", "lag_bias", "score")
+REFUSED = {"fire", "shaw"}
+SMALL = Case(heads=4, kv_heads=2)
+
+# Each encoding that acts in the kernels takes the next of these, and all span several chunks.
+LONG_CASES = [
+    dataclasses.replace(SMALL, length=2 * B + 3, **changes)
+    for changes in [
+        {"head_dim": 80, "packed": True, "scattered": True},
+        {"head_dim": 48, "value_dim": 24, "return_lse": True},
+        {"window": B + 2, "offsets": True},
+        {"packed": True, "dtype": "bfloat16"},
+        {"kv_length": 3 * B + 5, "offsets": True},
+    ]
+]
+ACTIVE = [name for name, kind in ENCODINGS.items() if any(map(kind().has, HOOKS)) and name not in REFUSED]
+
+
+@dataclasses.dataclass(frozen=True)
+class Everything(Encoding):
+    """A user's encoding, with what no built-in one has: key parameters, vector sides, a nonlinear score."""
+
+    def init(self, key, *, num_heads, head_dim, model_dim=None):
+        return {"gain": jnp.ones((num_heads, head_dim)), "cap": jnp.full(num_heads, 3.0)}
+
+    def prepare(self, params, layer, carry=None):
+        shared = layer.x[:, :, None, :5]
+        return Prepared({"vector": layer.q[..., :5]}, {"vector": shared, "gate": layer.k[..., 0]})
+
+    def key(self, params, k, positions, context):
+        return k * params["gain"][context.head][None]
+
+    def score(self, params, logits, rows, cols, context):
+        cap = params["cap"][context.head]
+        logits += jnp.where(cols.side["gate"] > 0, cols.side["gate"], 0.1) * (rows.positions & 1)
+        return cap * jnp.tanh((logits + rows.side["vector"] @ cols.side["vector"].T) / cap)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_compiles():
+    """These tests spend their time in XLA's CPU compiler, not in what it compiles."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+def mismatches(encoding, **changes):
+    return parity.mismatches(encoding, "tpu", dataclasses.replace(SMALL, **changes), interpret=True)
+
+
+def resolved(encoding, case, **changes):
+    inputs, options = parity.example(encoding, case)
+    return arguments.resolve(**inputs, **options | changes, interpret=True)
+
+
+@pytest.mark.parametrize(("name", "case"), list(zip(ACTIVE, itertools.cycle(LONG_CASES))), ids=ACTIVE)
+def test_each_encoding_matches_the_reference(name, case):
+    assert parity.mismatches(ENCODINGS[name](), "tpu", case, interpret=True) == {}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"length": 1, "kv_length": B - 1, "head_dim": 96},
+        {"length": B + 1, "kv_length": 1, "is_causal": False, "window": 7, "return_lse": True},
+    ],
+    ids=["one query", "one key and empty rows"],
+)
+def test_lengths_at_the_edges_of_a_block(changes):
+    assert mismatches(pe.NoPE(), **changes) == {}
+
+
+def test_a_users_hooks_get_every_gradient():
+    assert mismatches(Everything(), length=2 * B + 3) == {}
+
+
+def test_explicit_positions_take_the_general_form_of_a_lag_bias():
+    encoding = Compose(pe.RoPE(layout="interleaved", fraction=0.5), KERPLE("power"))
+    assert mismatches(encoding, length=B - 1, scattered=True) == {}
+
+
+def test_wide_tiles_past_the_horizon_in_both_directions(monkeypatch):
+    monkeypatch.setitem(plan.LIMITS, "cpu", plan.Limits(2**27, block=2 * B, run=1, skews=True))
+    assert mismatches(pe.T5Bias(), length=8 * B, heads=1, kv_heads=1, is_causal=False, offsets=True) == {}
+
+
+def test_a_query_hook_that_no_kernel_can_hold_runs_before_it():
+    class Reversed(Encoding):
+        def query(self, params, q, positions, context):
+            return q[:, ::-1]
+
+    assert plan.lay_out(*resolved(Reversed(), SMALL))[0].query is None
+    assert mismatches(Reversed(), length=B, is_causal=False) == {}
+
+
+def test_rope_and_pope_run_in_the_kernels():
+    for encoding in (pe.RoPE(), pe.RoPE(layout="interleaved", fraction=0.5), pe.PoPE()):
+        options, operands = resolved(encoding, SMALL)
+        chosen = plan.lay_out(options, operands)[0]
+        assert chosen.query is not None
+        assert chosen.key is not None
+
+
+def test_a_shard_of_the_heads_under_vmap_checkpoint_and_shard_map():
+    options, operands = resolved(Compose(pe.PoPE(), pe.ALiBi(), KERPLE()), Case(length=9, batch=1))
+    operands = operands._replace(k=operands.k[:, :, 1:], v=operands.v[:, :, 1:], first_head=jnp.int32(2))
+    queries, shifts = jnp.stack([operands.q[:, :, 2:], operands.q[:, :, :4]]), jnp.array([[0], [-3]])
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("heads",))
+
+    def results(implementation):
+        @jax.checkpoint
+        def attend(params, q, shift):
+            rows = operands.rows._replace(positions=operands.rows.positions + shift[:, None])
+            changed = operands._replace(params=params, q=q, shift=shift, rows=rows)
+            return implementation.attend(dataclasses.replace(options, shift=None), changed)
+
+        def loss(params, queries):
+            mapped = jax.vmap(attend, (None, 0, 0))
+            sharded = jax.shard_map(mapped, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+            out, lse = sharded(params, queries, shifts)
+            return jnp.sin(out).sum(), (out, lse)
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(operands.params, queries)
+
+    actual = results(tpu)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4), actual, results(reference))
+    out, lse = actual[1]
+    np.testing.assert_array_equal(out[1, :, :3], 0)
+    np.testing.assert_array_equal(lse[1, :, :3], np.float32(MASKED))
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [{"is_causal": True, "offset": 0}, {"window": B, "offset": 0}, {}],
+    ids=["causal", "window", "documents"],
+)
+def test_masked_tiles_are_not_visited(masking):
+    """A visited tile multiplies its values by zero weights, which turns the infinite ones into NaN."""
+    q, k = jnp.ones((1, B, 1, 8)), jnp.ones((1, 4 * B, 1, 8))
+    v = k.at[:, 2 * B :].set(jnp.inf)
+    documents = 1 + np.arange(4 * B)[None] // B
+    masking = masking or {"segment_ids": documents[:, :B], "kv_segment_ids": documents}
+    out = pe.attention(q, k, v, **masking, implementation="tpu", interpret=True)
+    np.testing.assert_allclose(out, 1.0, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "changes", "reason"),
+    [
+        (FIRE(), {}, "3 dimensions"),
+        (Shaw(), {}, "a TPU kernel cannot"),
+        (pe.T5Bias(), {"scattered": True}, "explicit positions"),
+        (FoX(), {"dtype": "float16"}, "float16"),
+    ],
+    ids=["fire", "shaw", "t5 at explicit positions", "float16"],
+)
+def test_what_cannot_compile_is_refused_with_a_reason(encoding, changes, reason):
+    assert reason in parity.refusal(encoding, "tpu", Case(length=4, **changes), interpret=True)
+
+
+def test_it_refuses_to_run_off_a_tpu():
+    x = jnp.ones((1, 4, 1, 8))
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(UserError, match="interpret=True"):
+        pe.attention(x, x, x, implementation="tpu")
