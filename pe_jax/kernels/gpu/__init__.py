@@ -16,16 +16,14 @@ from pe_jax.kernels.gpu import cards, lags, pairwise
 
 _MAX_KEY_WIDTH, _MAX_VALUE_WIDTH = 256, 128
 _MAX_GRID = 65_535
-_MIN_JAX = (0, 12)
-_INTERPRETER_THREADS = 4  # for each device: one for each warpgroup, and one that waits for them
+MIN_JAX = (0, 12)
+_INTERPRETER_THREADS = 7  # three warpgroups, their callers and their copies; each device takes one more
 
 
 def refusal(options: Options, operands: Operands) -> str | None:
     """Why the kernels cannot serve the call, or None."""
-    if jax.__version_info__ < _MIN_JAX:
-        return (
-            f"it needs jax {_MIN_JAX[0]}.{_MIN_JAX[1]} or later (and so Python 3.12), not {jax.__version__}"
-        )
+    if jax.__version_info__ < MIN_JAX:
+        return f"it needs jax {MIN_JAX[0]}.{MIN_JAX[1]} or later (and so Python 3.12), not {jax.__version__}"
     if reason := _interpreter_refusal() if options.interpret else _card_refusal():
         return reason
     if operands.q.dtype == jnp.float32:
@@ -68,7 +66,7 @@ def _interpreter_refusal() -> str | None:
     """The interpreter blocks threads of XLA's pool, and with too few it would wait for ever."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     pool = max(int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores), len(jax.devices("cpu")))
-    needed = _INTERPRETER_THREADS * max(jax.sharding.get_abstract_mesh().size, 1) + 1
+    needed = _INTERPRETER_THREADS + jax.sharding.get_abstract_mesh().size
     if pool < needed:
         return f"its interpreter needs {needed} CPU threads and has {pool}: start Python with PJRT_NPROC={needed}"
     return None

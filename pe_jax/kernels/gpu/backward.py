@@ -4,7 +4,6 @@ One owns queries and another owns keys, so no two workers add to the same gradie
 the result is the same on every run. A term's gradient is summed by the kernel that owns its tokens.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,11 +37,10 @@ def backward(
     upstream = Upstream(d_out, lse * LOG2_E, delta)
 
     rows = _by_rows(options, hook, inputs, learned, upstream)
-    by_cols = functools.partial(_by_cols, options, hook, inputs, learned, upstream)
-    if inputs.k.shape[3] + inputs.v.shape[3] <= 256:
-        cols = by_cols(("k", "v"))
-    else:  # both sums would not fit in registers
-        cols = by_cols(("k",)) | by_cols(("v",))
+    cols: dict[str, PyTree] = {}
+    both_fit = inputs.k.shape[3] + inputs.v.shape[3] <= 256  # in registers
+    for wanted in [("k", "v")] if both_fit else [("k",), ("v",)]:
+        cols |= _by_cols(options, hook, inputs, learned, upstream, wanted)
 
     def over_group(x: Array) -> Array:
         grouped = x.reshape(*inputs.k.shape[:3], -1, x.shape[3])

@@ -1,7 +1,5 @@
 """Prepares a call for the kernels, and ties the backward ones to the forward one."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero

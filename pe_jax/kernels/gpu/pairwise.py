@@ -23,6 +23,8 @@ from pe_jax.kernels import hooks, staging
 from pe_jax.kernels.call import Operands, Options, Sequence
 from pe_jax.kernels.gpu import lags
 
+_MAX_TERMS = 16  # each takes registers, shared memory and a TMA descriptor
+
 
 class Terms(NamedTuple):
     """What the hook reads beside the logit: arrays of [H], [B, H, T] and [B, H, S], or parts of them."""
@@ -41,6 +43,8 @@ class Hook:
 
     def obstacle(self) -> str | None:
         """What in the hook a kernel cannot hold, or None."""
+        if len(self.value.in_avals) - 1 > _MAX_TERMS:
+            return f"more than {_MAX_TERMS} inputs"
         return next(_obstacles(self.value.jaxpr), None) or next(_obstacles(self.pullback.jaxpr), None)
 
     def apply(self, logits: Array, terms: Terms, spread: Callable[[Array], Array]) -> Array:
@@ -151,7 +155,7 @@ def _convert(x: Array, *, new_dtype: Any) -> Array:
     return x != 0 if new_dtype == jnp.bool_ != x.dtype else x.astype(new_dtype)
 
 
-_NATIVE = "abs add eq exp exp2 ge gt le log lt max min mul ne neg rem rsqrt sqrt square sub"
+_NATIVE = "abs add eq exp exp2 ge gt le log lt max min mul ne neg rem rsqrt sign sqrt square sub"
 OPERATIONS: dict[str, Callable[..., Array]] = {
     **{name: getattr(lax, name) for name in _NATIVE.split()},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")},
@@ -161,10 +165,12 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "integer_pow": _integer_power,
     "log1p": lambda x: lax.log(1 + x),
     "logistic": lambda x: _reciprocal(1 + lax.exp(-x)),
+    "one_minus_square": lambda x: 1 - x * x,
     "pow": _power,
     "select_n": lax.select_n,
     "tanh": lambda x: 1 - 2 * _reciprocal(lax.exp(2 * x) + 1),  # the card's own is good to 11 bits only
 }
+_ONLY = {"rem": jnp.int32, "select_n": jnp.bool_}  # the dtype that the first operand must have
 _SETTINGS = {"convert_element_type": ("new_dtype",), "integer_pow": ("y",)}
 
 # On a single number, these change nothing.
@@ -186,7 +192,7 @@ def _obstacles(jaxpr: core.Jaxpr) -> Iterator[str]:
         name, types = eqn.primitive.name, [var.aval for var in (*eqn.invars, *eqn.outvars)]
         if name in _CALLS:
             yield from _obstacles(eqn.params[_CALLS[name]].jaxpr)
-        elif name not in OPERATIONS.keys() | _IDENTITIES or (name == "select_n" and types[0].dtype != bool):
+        elif name not in OPERATIONS.keys() | _IDENTITIES or (name in _ONLY and types[0].dtype != _ONLY[name]):
             yield f"`{name}`"
         elif any(aval.size != 1 for aval in types):
             yield "more than one number"

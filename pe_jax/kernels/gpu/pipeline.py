@@ -9,11 +9,14 @@ fewer heads than the grid, and is then shared by consecutive ones.
 
 import dataclasses
 import functools
+import math
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -31,6 +34,9 @@ _WORKER_REGISTERS, _LOADER_REGISTERS = 240, 24
 _MAX_STAGES = 4
 _RESERVED_BYTES = 4096  # of shared memory, for barriers, alignment and Mosaic's own use
 
+_INTERPRETER = threading.Lock()  # its simulated memory is global
+
+COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
 TILE = plgpu.Layout.WGMMA
 Ref = Any
 
@@ -75,7 +81,10 @@ class Step:
 
     def release(self, channel: str) -> None:
         """Lets the loader overwrite what `receive` gave."""
-        plgpu.barrier_arrive(self.queues[channel].free.at[self.slot])
+        queue = self.queues[channel]
+        if any(buffer.ndim == 2 for buffer in jax.tree.leaves(queue.buffers, is_leaf=_is_ref)):
+            plgpu.commit_smem()  # vectors are read by plain loads, which a barrier does not order with TMA
+        plgpu.barrier_arrive(queue.free.at[self.slot])
 
     def multiply(self, *pairs: tuple[str, Ref]) -> list[Array]:
         """own @ streamed.T for each pair of a resident matrix, by name, and a received one."""
@@ -126,18 +135,6 @@ def schedule(
     return jnp.stack([*masks.spans(some), clear_start, jnp.argmax(ends, axis=-1)], axis=-1, dtype=jnp.int32)
 
 
-def stages(arrays: Arrays, results: dict[str, PyTree], streamed: int) -> int:
-    """How many streamed blocks fit in shared memory at once."""
-
-    def size(tree: PyTree, tokens: int) -> int:
-        return sum(
-            tokens * x.dtype.itemsize * (x.shape[3] if x.ndim == 4 else 1) for x in jax.tree.leaves(tree)
-        )
-
-    room = cards.SHARED_MEMORY - _RESERVED_BYTES - size(_matrices(arrays.resident | results), BLOCK)
-    return min(room // size(arrays.channels, streamed), _MAX_STAGES)
-
-
 def launch(
     body: Callable[[Worker], dict[str, PyTree]],
     arrays: Arrays,
@@ -170,121 +167,172 @@ def launch(
         The results and the extras.
     """
     batch_size, blocks, _ = ranges.shape
-    depth = stages(arrays, results, streamed)
+    stages = _stages(arrays, results, streamed)
     inputs, in_tree = jax.tree.flatten((ranges, arrays))
     outputs, out_tree = jax.tree.flatten((results, extras))
 
     def kernel(*refs: Ref) -> None:
         ranges, arrays = in_tree.unflatten(refs[: len(inputs)])
         results, extras = out_tree.unflatten(refs[len(inputs) : -1])
-        buffers, loaded, turns, queues = refs[-1]
-
         batch, head, block, index = map(lax.axis_index, ("batch", "head", "block", "warpgroup"))
         block = blocks - 1 - block if last_first else block
-        start, stop, clear_start, clear_stop = (ranges[batch, block, i] for i in range(4))
+        limits = [ranges[batch, block, i] for i in range(4)]
+        group = _Warpgroup(arrays, refs[-1], heads, streamed, stages, batch, head, index, *limits)
+        pl.when(index == WORKERS)(group.load)
+        pl.when(index < WORKERS)(lambda: group.work(body, block * BLOCK + index * OWN, results, extras))
 
-        def tokens(ref: Ref, first: Array, count: int) -> Ref:
-            if ref.ndim == 4:
-                return ref.at[batch, pl.ds(first, count), lax.div(head, jnp.int32(heads // ref.shape[2]))]
-            return ref.at[batch, lax.div(head, jnp.int32(heads // ref.shape[1])), pl.ds(first, count)]
-
-        def slot_of(number: Array) -> Array:
-            return lax.rem(number, jnp.int32(depth))
-
-        def loop(visit: Callable[[Step, Any], Any], carry: Any) -> Any:
-            own_turn, other_turn = turns.at[index], turns.at[1 - index]
-
-            def step(number: Array, carry: Any) -> Any:
-                needs_mask = (number < clear_start) | (number >= clear_stop)
-                # The sign bit is 0, but the compiler cannot tell. Otherwise it would compute every wgmma's
-                # address before the loop, and run out of registers to keep them in.
-                own = {name: buffer.at[index + (number >> 31)] for name, buffer in buffers.items()}
-                return visit(
-                    Step(number * streamed, needs_mask, slot_of(number), queues, own, own_turn, other_turn),
-                    carry,
-                )
-
-            pl.when(index == 1)(lambda: plgpu.barrier_wait(own_turn))
-            carry = lax.fori_loop(start, stop, step, carry)
-            pl.when(index == 0)(lambda: plgpu.barrier_arrive(other_turn))
-            return carry
-
-        @pl.when(index == WORKERS)
-        def load() -> None:
-            plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
-
-            @pl.loop(start, stop)
-            def load_block(number: Array) -> None:
-                slot = slot_of(number)
-
-                def copy(full: Ref, source: Ref, buffer: Ref) -> None:
-                    plgpu.copy_gmem_to_smem(
-                        tokens(source, number * streamed, streamed), buffer.at[slot], full
-                    )
-
-                for channel, queue in queues.items():
-                    pl.when(number - start >= depth)(
-                        functools.partial(plgpu.barrier_wait, queue.free.at[slot])
-                    )
-                    map_refs(
-                        functools.partial(copy, queue.full.at[slot]), arrays.channels[channel], queue.buffers
-                    )
-
-        @pl.when(index < WORKERS)
-        def work() -> None:
-            plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
-            first = block * BLOCK + index * OWN
-
-            for name, ref in _matrices(arrays.resident).items():
-                plgpu.copy_gmem_to_smem(tokens(ref, first, OWN), buffers[name].at[index], loaded.at[index])
-
-            def fetch(ref: Ref) -> Array:
-                return plgpu.load(tokens(ref, first, OWN), layout=TILE.reduce(1), optimized=False)
-
-            def store(name: str, ref: Ref, value: Array) -> None:
-                if ref.ndim == 3:
-                    tokens(ref, first, OWN)[...] = value
-                    return
-                buffers[name][index] = value.astype(ref.dtype)
-                plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(buffers[name].at[index], tokens(ref, first, OWN))
-
-            vectors = {
-                name: map_refs(fetch, refs) for name, refs in arrays.resident.items() if name not in buffers
-            }
-            plgpu.barrier_wait(loaded.at[index])
-            values = body(Worker(batch, head, first, vectors, arrays.whole | extras, loop))
-            for name, refs in results.items():
-                map_refs(functools.partial(store, name), refs, values[name])
-            plgpu.wait_smem_to_gmem(0)
-
-    scratch = (
-        {name: _buffer(x, WORKERS, OWN) for name, x in _matrices(arrays.resident | results).items()},
-        plgpu.Barrier(num_arrivals=len(_matrices(arrays.resident)), num_barriers=WORKERS),
-        plgpu.Barrier(num_barriers=WORKERS),
-        {name: _queue(channel, depth, streamed) for name, channel in arrays.channels.items()},
+    shared = _Shared(
+        buffers={name: _buffer(x, WORKERS, OWN) for name, x in _matrices(arrays.resident | results).items()},
+        loaded=plgpu.Barrier(num_arrivals=len(_matrices(arrays.resident)), num_barriers=WORKERS),
+        turns=plgpu.Barrier(num_barriers=WORKERS),
+        queues={name: _queue(channel, stages, streamed) for name, channel in arrays.channels.items()},
     )
-    values = plgpu.kernel(
+    call = plgpu.kernel(
         kernel,
         out_type=outputs,
-        scratch_types=[scratch],
+        scratch_types=[shared],
         grid=(batch_size, heads, blocks),  # the last varies fastest, so one head's blocks share the L2 cache
         grid_names=("batch", "head", "block"),
         num_threads=WORKERS + 1,
         thread_name="warpgroup",
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
+        compiler_params=COMPILER_PARAMS,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-    )(*inputs)
-    results, extras = out_tree.unflatten(values)
+    )
+    results, extras = out_tree.unflatten(_isolated(call, outputs, inputs) if interpret else call(*inputs))
     return results | extras
+
+
+class _Shared(NamedTuple):
+    """A thread block's shared memory. All but the queues have one part for each worker."""
+
+    buffers: dict[str, Ref]  # the resident matrices, and then the results
+    loaded: Ref
+    turns: Ref
+    queues: dict[str, Queue]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Warpgroup:
+    arrays: Arrays
+    shared: _Shared
+    heads: int
+    streamed: int
+    stages: int
+    batch: Array
+    head: Array
+    index: Array
+    start: Array  # this and the next three are from `schedule`
+    stop: Array
+    clear_start: Array
+    clear_stop: Array
+
+    def load(self) -> None:
+        """The loader's whole job."""
+        plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
+
+        def fill(queue: Queue, sources: PyTree, number: Array) -> None:
+            slot = self._slot(number)
+            pl.when(number - self.start >= self.stages)(lambda: plgpu.barrier_wait(queue.free.at[slot]))
+
+            def copy(source: Ref, buffer: Ref) -> None:
+                source = self._tokens(source, number * self.streamed, self.streamed)
+                plgpu.copy_gmem_to_smem(source, buffer.at[slot], queue.full.at[slot])
+
+            map_refs(copy, sources, queue.buffers)
+
+        @pl.loop(self.start, self.stop)
+        def load_block(number: Array) -> None:
+            for channel, queue in self.shared.queues.items():
+                fill(queue, self.arrays.channels[channel], number)
+
+    def work(self, body: Callable[[Worker], dict], first: Array, results: dict, extras: dict) -> None:
+        """A worker's whole job."""
+        plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
+        resident, loaded = self.arrays.resident, self.shared.loaded.at[self.index]
+        buffers = {name: buffer.at[self.index] for name, buffer in self.shared.buffers.items()}
+        own = functools.partial(self._tokens, first=first, count=OWN)
+
+        def fetch(ref: Ref) -> Array:
+            return plgpu.load(own(ref), layout=TILE.reduce(1), optimized=False)
+
+        def store(name: str, ref: Ref, value: Array) -> None:
+            if name in buffers:
+                buffers[name][...] = value.astype(ref.dtype)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(buffers[name], own(ref))
+            else:
+                own(ref)[...] = value
+
+        for name, ref in _matrices(resident).items():
+            plgpu.copy_gmem_to_smem(own(ref), buffers[name], loaded)
+        vectors = {name: map_refs(fetch, refs) for name, refs in resident.items() if name not in buffers}
+        plgpu.barrier_wait(loaded)
+
+        values = body(Worker(self.batch, self.head, first, vectors, self.arrays.whole | extras, self._loop))
+        for name, refs in results.items():
+            map_refs(functools.partial(store, name), refs, values[name])
+        plgpu.wait_smem_to_gmem(0)
+
+    def _loop(self, visit: Callable[[Step, Any], Any], carry: Any) -> Any:
+        buffers, _, turns, queues = self.shared
+        own_turn, other_turn = turns.at[self.index], turns.at[1 - self.index]
+
+        def advance(number: Array, carry: Any) -> Any:
+            needs_mask = (number < self.clear_start) | (number >= self.clear_stop)
+            # The sign bit is 0, but the compiler cannot tell. Otherwise it would compute every wgmma's
+            # address before the loop, and run out of registers to keep them in.
+            own = {name: buffer.at[self.index + (number >> 31)] for name, buffer in buffers.items()}
+            step = Step(
+                number * self.streamed, needs_mask, self._slot(number), queues, own, own_turn, other_turn
+            )
+            return visit(step, carry)
+
+        pl.when(self.index == 1)(lambda: plgpu.barrier_wait(own_turn))
+        carry = lax.fori_loop(self.start, self.stop, advance, carry)
+        pl.when(self.index == 0)(lambda: plgpu.barrier_arrive(other_turn))
+        return carry
+
+    def _slot(self, number: Array) -> Array:
+        return lax.rem(number, jnp.int32(self.stages))
+
+    def _tokens(self, ref: Ref, first: Array, count: int) -> Ref:
+        """Some of this head's tokens in global memory."""
+        is_matrix, tokens = ref.ndim == 4, pl.ds(first, count)
+        head = lax.div(self.head, jnp.int32(self.heads // ref.shape[2 if is_matrix else 1]))
+        return ref.at[self.batch, tokens, head] if is_matrix else ref.at[self.batch, head, tokens]
 
 
 def map_refs(function: Callable[..., Any], refs: PyTree, *rest: PyTree) -> PyTree:
     """`jax.tree.map` that keeps a tiled or sliced reference, which is a pytree, in one piece."""
-    return jax.tree.map(function, refs, *rest, is_leaf=lambda x: hasattr(x, "at"))
+    return jax.tree.map(function, refs, *rest, is_leaf=_is_ref)
+
+
+def _is_ref(x: Any) -> bool:
+    return hasattr(x, "at")
+
+
+def _isolated(call: Callable[..., Any], outputs: list, inputs: list[Array]) -> Any:
+    """Runs the interpreter as a program of its own: `jax.checkpoint` and meshes reject its ordered effects."""
+    program = jax.jit(call)
+
+    def run(*inputs: Array) -> list[np.ndarray]:
+        with _INTERPRETER:
+            return [np.asarray(x) for x in program(*inputs)]
+
+    return jax.pure_callback(run, outputs, *inputs, vmap_method="sequential")
+
+
+def _stages(arrays: Arrays, results: dict[str, PyTree], streamed: int) -> int:
+    """How many streamed blocks to hold in shared memory at once."""
+
+    def token_bytes(tree: PyTree) -> int:
+        return sum(x.dtype.itemsize * math.prod(x.shape[3:]) for x in jax.tree.leaves(tree))
+
+    room = cards.SHARED_MEMORY - _RESERVED_BYTES - BLOCK * token_bytes(_matrices(arrays.resident | results))
+    fit = room // (streamed * token_bytes(arrays.channels))
+    assert fit >= 2, "the workers are a block apart, so with one stage they would wait for each other"
+    return min(fit, _MAX_STAGES)
 
 
 def _buffer(x: Array, count: int, tokens: int) -> Any:
@@ -294,11 +342,11 @@ def _buffer(x: Array, count: int, tokens: int) -> Any:
     return plgpu.SMEM((count, tokens, x.shape[3]), x.dtype, transforms=for_wgmma)
 
 
-def _queue(channel: PyTree, depth: int, tokens: int) -> Queue:
+def _queue(channel: PyTree, stages: int, tokens: int) -> Queue:
     return Queue(
-        buffers=jax.tree.map(lambda x: _buffer(x, depth, tokens), channel),
-        full=plgpu.Barrier(num_arrivals=len(jax.tree.leaves(channel)), num_barriers=depth),
-        free=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=depth),
+        buffers=jax.tree.map(lambda x: _buffer(x, stages, tokens), channel),
+        full=plgpu.Barrier(num_arrivals=len(jax.tree.leaves(channel)), num_barriers=stages),
+        free=plgpu.Barrier(num_arrivals=WORKERS, num_barriers=stages),
     )
 
 

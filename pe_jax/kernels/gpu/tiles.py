@@ -158,9 +158,9 @@ class Tile:
         own, streamed = (plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=TILE) for axis in (0, 1))
         # Only bits 1 and 2 of a streamed index differ between threads. Set apart, the rest are constants to
         # the compiler, and take no registers.
-        by_thread, constant = own - lax.optimization_barrier(streamed & 6), streamed & ~6
-        corner = self.corner(step)
-        distance = corner + by_thread - constant if self.sweep.owns_rows else corner - by_thread + constant
+        sign = 1 if self.sweep.owns_rows else -1
+        by_thread = lax.optimization_barrier(self.corner(step) + sign * (own - (streamed & 6)))
+        distance = by_thread - sign * (streamed & ~6)
         visible = masks.visible(self.sweep.options, distance, *self._vectors("segments", block))
         return jnp.where(visible, logits, -jnp.inf)
 

@@ -1,0 +1,111 @@
+"""Which implementation serves a call on each kind of card."""
+
+import dataclasses
+import types
+
+import jax
+import pytest
+
+import pe_jax as pe
+from pe_jax.errors import UserError
+from pe_jax.kernels import arguments, chips, compat, dispatch, gpu, parity
+from pe_jax.kernels.gpu import cards
+from pe_jax.kernels.parity import Case
+
+SMALL = Case(length=5, batch=1, heads=2, kv_heads=1, head_dim=128, dtype="bfloat16")
+HAS_MOSAIC = jax.__version_info__ >= gpu.MIN_JAX
+KERNELS = "gpu" if HAS_MOSAIC else "xla"
+
+# The choice on Hopper, on Ampere and every other later card, and on any other GPU.
+CALLS = {
+    "rope": (pe.RoPE(), {}, ("cudnn", "cudnn", "xla")),
+    "rope in a window": (pe.RoPE(), {"window": 3}, ("cudnn", "cudnn", "xla")),
+    "narrow pope": (pe.PoPE(), {"head_dim": 64}, ("cudnn", "cudnn", "xla")),
+    "wide pope": (pe.PoPE(), {}, ("cudnn", "xla", "xla")),
+    "packed": (pe.RoPE(), {"packed": True}, (KERNELS, "xla", "xla")),
+    "a cache": (pe.RoPE(), {"kv_length": 9, "offsets": True}, (KERNELS, "xla", "xla")),
+    "log-sum-exp": (pe.RoPE(), {"return_lse": True}, (KERNELS, "xla", "xla")),
+    "alibi": (pe.ALiBi(), {}, (KERNELS, "xla", "xla")),
+    "t5": (pe.T5Bias(), {}, (KERNELS, "xla", "xla")),
+    "t5 at given positions": (pe.T5Bias(), {"scattered": True}, ("xla", "xla", "xla")),
+    "shaw": (pe.Shaw(), {}, ("xla", "xla", "xla")),
+    "float32": (pe.RoPE(), {"dtype": "float32"}, ("xla", "xla", "xla")),
+}
+CARDS = [
+    {"NVIDIA H100 PCIe": "9.0", "NVIDIA H200": "9.0"},
+    {"NVIDIA A100-SXM4-80GB": "8.0", "NVIDIA L4": "8.9", "NVIDIA B200": "10.0"},
+    {"Tesla T4": "7.5", "AMD Instinct MI300X": None},
+]
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Pretends that the default device is a GPU. Without a capability, CUDA does not list it."""
+
+    def install(kind, capability, cuda=13_000):
+        device = types.SimpleNamespace(device_kind=kind, compute_capability=capability)
+        monkeypatch.setattr(chips, "current", lambda: chips.Chip("gpu", kind))
+        monkeypatch.setattr(cards, "_installed", lambda: [device] if capability else [])
+        monkeypatch.setattr(compat, "cuda_runtime_version", lambda: cuda)
+
+    return install
+
+
+def call(encoding, **changes):
+    inputs, options = parity.example(encoding, dataclasses.replace(SMALL, **changes))
+    return arguments.resolve(**inputs, **options)
+
+
+@pytest.mark.parametrize(("encoding", "changes", "expected"), CALLS.values(), ids=CALLS)
+def test_the_choice_on_each_kind_of_card(install, encoding, changes, expected):
+    resolved = call(encoding, **changes)
+    for group, name in zip(CARDS, expected, strict=True):
+        for kind, capability in group.items():
+            install(kind, capability)
+            assert (kind, dispatch.choose(None, *resolved)) == (kind, name)
+
+
+def test_an_h100_that_is_only_compiled_for_gets_no_cudnn(install):
+    install(cards.H100, None)
+    assert dispatch.choose(None, *call(pe.RoPE())) == KERNELS
+
+
+def test_a_cpu_gets_xla_and_is_told_why_not_the_others(monkeypatch):
+    monkeypatch.setattr(chips, "current", lambda: chips.Chip("cpu", "cpu"))
+    resolved = call(pe.RoPE())
+    assert dispatch.choose(None, *resolved) == "xla"
+    with pytest.raises(UserError, match="needs an NVIDIA GPU"):
+        dispatch.choose("cudnn", *resolved)
+    with pytest.raises(UserError, match="needs a Hopper GPU" if HAS_MOSAIC else "needs jax"):
+        dispatch.choose("gpu", *resolved)
+
+
+def test_an_old_jax_is_named_in_the_refusal(install, monkeypatch):
+    install("NVIDIA H200", "9.0")
+    resolved = call(pe.ALiBi())
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert "needs jax 0." in gpu.refusal(*resolved)
+
+
+@pytest.mark.skipif(not HAS_MOSAIC, reason="Mosaic GPU needs a later jax")
+@pytest.mark.parametrize(
+    ("encoding", "changes", "cuda", "reason"),
+    [
+        (pe.RoPE(), {}, 12_080, "12.9.1"),
+        (pe.RoPE(), {"dtype": "float32"}, 12_091, "bfloat16 or float16"),
+        (pe.PoPE(), {"head_dim": 136, "value_dim": 8}, 13_000, "not 272 and 8"),
+        (pe.RoPE(), {"value_dim": 136}, 13_000, "not 128 and 136"),
+        (pe.T5Bias(), {"scattered": True}, 13_000, "default positions"),
+        (pe.T5Bias(max_distance=513), {}, 13_000, "at most 512"),
+        (pe.FIRE(), {}, 13_000, "for each pair of tokens"),
+    ],
+)
+def test_the_kernels_refuse_with_a_reason(install, encoding, changes, cuda, reason):
+    install("NVIDIA H200", "9.0", cuda)
+    with pytest.raises(UserError, match=reason):
+        dispatch.choose("gpu", *call(encoding, **changes))
+
+
+def test_a_misspelt_implementation_gets_a_hint():
+    with pytest.raises(UserError, match="did you mean 'cudnn'"):
+        dispatch.choose("cudn", *call(pe.NoPE()))

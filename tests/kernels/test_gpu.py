@@ -1,0 +1,134 @@
+"""The Hopper kernels under Mosaic GPU's interpreter, which raises on a data race in every one of these."""
+
+import dataclasses
+import os
+
+# The interpreter blocks a thread of XLA's pool for each warpgroup. The pool is made with the first array.
+os.environ.setdefault("PJRT_NPROC", "16")
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pe_jax as pe
+from pe_jax.encodings import ENCODINGS
+from pe_jax.kernels import arguments, gpu, parity, reference
+from pe_jax.kernels.call import MASKED
+from pe_jax.kernels.parity import Case
+
+pytestmark = pytest.mark.skipif(jax.__version_info__ < gpu.MIN_JAX, reason="Mosaic GPU needs a later jax")
+
+SMALL = Case(batch=1, heads=2, kv_heads=1, dtype="float16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Gated(pe.Encoding):
+    """A user's encoding: a learned cap on the logits, and float and boolean terms on both sides."""
+
+    def init(self, key, *, num_heads, head_dim, model_dim=None):
+        return {"cap": jnp.full(num_heads, 3.0)}
+
+    def prepare(self, params, layer, carry=None):
+        return pe.Prepared({"gate": layer.x[..., :1]}, {"gate": layer.k[..., 0].astype(jnp.float32)})
+
+    def score(self, params, logits, rows, cols, context):
+        cap = params["cap"][context.head]
+        logits += jnp.where(
+            rows.positions % 3 == 0, jax.nn.sigmoid(rows.side["gate"] * cols.side["gate"]), 0.0
+        )
+        return cap * jnp.tanh(logits / cap)
+
+
+# The interpreter takes seconds for each thread block, so each case carries several encodings and options.
+CASES = {
+    "plain, every stage of the ring twice": (
+        pe.NoPE(),
+        {"length": 1, "kv_length": 9 * 128, "heads": 1, "head_dim": 64, "is_causal": False},
+    ),
+    "rotary, more queries than keys": (
+        pe.Compose(pe.RoPE(), pe.XPos()),
+        {"length": 2 * 128 + 3, "kv_length": 127, "heads": 1, "head_dim": 128, "dtype": "bfloat16"},
+    ),
+    "doubled width, scattered positions": (
+        pe.Compose(pe.PoPE(), pe.ALiBi(), pe.KERPLE()),
+        {"length": 127, "head_dim": 128, "scattered": True, "dtype": "bfloat16"},
+    ),
+    "lag tiles in both directions": (
+        pe.T5Bias(max_distance=40),
+        {"length": 70, "kv_length": 3 * 128, "batch": 2, "heads": 1, "head_dim": 48}
+        | {"offsets": True, "is_causal": False, "return_lse": True},
+    ),
+    "packed documents in a window": (
+        pe.Compose(pe.FoX(), pe.T5Bias(max_distance=20)),
+        {"length": 2 * 128 + 3, "heads": 1, "head_dim": 80, "value_dim": 24, "packed": True, "window": 130},
+    ),
+    "a user's hook, a window on both sides": (
+        Gated(),
+        {"length": 129, "heads": 1, "head_dim": 96, "is_causal": False, "window": 33},
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def quick_callbacks(monkeypatch):
+    """Most of the interpreter's time goes on making a device array of each integer that it passes itself."""
+
+    def call(*values, callback, result_avals, **_):
+        results = callback(*(int(x) if x.shape == () and x.dtype == np.int32 else x for x in values))
+        return [np.asarray(x, aval.dtype) for x, aval in zip(results, result_avals, strict=True)]
+
+    monkeypatch.setattr("jax._src.callback.io_callback_impl", call)
+
+
+def resolved(encoding, case, **changes):
+    inputs, options = parity.example(encoding, case)
+    return arguments.resolve(**inputs, **options | changes, interpret=True)
+
+
+@pytest.mark.parametrize(("encoding", "changes"), CASES.values(), ids=CASES)
+def test_values_and_gradients_match_the_reference(encoding, changes):
+    assert parity.mismatches(encoding, "gpu", dataclasses.replace(SMALL, **changes), interpret=True) == {}
+
+
+def test_the_cases_cover_every_encoding_that_the_kernels_accept():
+    covered = {
+        type(part) for encoding, _ in CASES.values() for part in getattr(encoding, "parts", [encoding])
+    }
+    active = {
+        kind for kind in ENCODINGS.values() if any(map(kind().has, ("query", "key", "lag_bias", "score")))
+    }
+    accepted = {kind for kind in active if parity.refusal(kind(), "gpu", SMALL, interpret=True) is None}
+    assert accepted <= covered
+    assert active - accepted == {pe.FIRE, pe.Shaw}
+
+
+def test_a_shard_of_the_heads_under_vmap_checkpoint_and_shard_map():
+    encoding = pe.Compose(pe.PoPE(), pe.ALiBi(), pe.T5Bias())
+    options, operands = resolved(
+        encoding, dataclasses.replace(SMALL, length=9, heads=3, kv_heads=3), scale=-0.3
+    )
+    operands = operands._replace(k=operands.k[:, :, 2:], v=operands.v[:, :, 2:], first_head=jnp.int32(2))
+    queries, shifts = jnp.stack([operands.q[:, :, 2:], operands.q[:, :, :1]]), jnp.array([[0], [-3]])
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("heads",))
+
+    def results(implementation):
+        @jax.checkpoint
+        def attend(params, q, shift):
+            rows = operands.rows._replace(positions=operands.rows.positions + shift[:, None])
+            changed = operands._replace(params=params, q=q, shift=shift, rows=rows)
+            return implementation.attend(dataclasses.replace(options, shift=None), changed)
+
+        def loss(params, queries):
+            mapped = jax.vmap(attend, (None, 0, 0))
+            sharded = jax.shard_map(mapped, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+            out, lse = sharded(params, queries, shifts)
+            return jnp.sin(out.astype(jnp.float32)).sum(), (out, lse)
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(operands.params, queries)
+
+    actual = results(gpu)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 5e-3, 5e-3), actual, results(reference))
+    out, lse = actual[1]
+    np.testing.assert_array_equal(out[1, :, :3], 0)
+    np.testing.assert_array_equal(lse[1, :, :3], np.float32(MASKED))
