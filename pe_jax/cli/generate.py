@@ -29,9 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--chunk", generation.DEFAULT_CHUNK, "tokens of the prompt to read at once"),
     ]:
         described = f"{meaning} (default: {default})"
-        parser.add_argument(
-            option, type=subjects.positive(option), default=default, metavar="N", help=described
-        )
+        parser.add_argument(option, action=subjects.Count, default=default, metavar="N", help=described)
     parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
     parser.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample among the likeliest that sum to P")

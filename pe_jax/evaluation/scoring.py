@@ -94,6 +94,7 @@ def score(model: LanguageModel, requests: Sequence[Request], progress: Progress 
             groups[shapes[length]].append(index)
 
     results, done = [Scored(np.zeros(0), np.zeros(0, bool))] * len(requests), 0
+    total = sum(lengths[index] for members in groups.values() for index in members)
     for (_, width), members in groups.items():
         fixed = model.at_length(lengths[members[0]])
         rows, shards = _pack({index: lengths[index] for index in members}, width), sharding.ways(*BATCH)
@@ -101,7 +102,7 @@ def score(model: LanguageModel, requests: Sequence[Request], progress: Progress 
         for first in range(0, len(rows), height):
             for index, scored in _score_rows(fixed, requests, rows[first : first + height], (height, width)):
                 results[index], done = scored, done + lengths[index]
-            progress(done / sum(lengths))
+            progress(done / total)
     return results
 
 

@@ -37,16 +37,15 @@ class Problem(NamedTuple):
 def _passkey(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
     number = rng.choice(_numbers(held_out))
     question, answer = _ask(tokenizer, " What is the pass key? The pass key is", number)
-    return Parts(tokenizer.encode(f" The pass key is {number}."), [], question, answer, 1 / len(_NUMBERS))
+    return Parts(_state(tokenizer, " The pass key is", number), [], question, answer, 1 / len(_NUMBERS))
 
 
 def _multikey(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
-    letters = rng.choice(list(string.ascii_lowercase), (_KEYS, 3), replace=False)
-    names, numbers = ["".join(row) for row in letters], rng.choice(_numbers(held_out), _KEYS, replace=False)
-    needle, *others = tokenizer.encode_batch(
-        [f" Key {k} is {n}." for k, n in zip(names, numbers, strict=True)]
-    )
-    return Parts(needle, others, *_ask(tokenizer, f" Key {names[0]} is", numbers[0]), 1 / len(_NUMBERS))
+    names = rng.choice(list(string.ascii_lowercase), (_KEYS, 3), replace=False)
+    numbers = rng.choice(_numbers(held_out), _KEYS, replace=False)
+    facts = [(f" Key {''.join(name)} is", number) for name, number in zip(names, numbers, strict=True)]
+    needle, *others = (_state(tokenizer, *fact) for fact in facts)
+    return Parts(needle, others, *_ask(tokenizer, *facts[0]), 1 / len(_NUMBERS))
 
 
 def _span(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
@@ -101,6 +100,11 @@ def problem(
     return Problem(
         tokens, len(tokens) - len(parts.answer), slice(first, first + len(parts.needle)), parts.chance
     )
+
+
+def _state(tokenizer: Tokenizer, opening: str, number: int) -> Tokens:
+    """The full stop is tokenised apart, or it could join the last digit and change the answer's tokens."""
+    return np.append(tokenizer.encode(f"{opening} {number}"), tokenizer.encode(".")[-1])
 
 
 def _ask(tokenizer: Tokenizer, question: str, number: int) -> tuple[Tokens, Tokens]:

@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--stride": "how far it moves (default: half of it)",
         "--tokens": "score only the first N targets",
     }.items():
-        parser.add_argument(option, type=subjects.positive(option), metavar="N", help=text)
+        parser.add_argument(option, action=subjects.Count, metavar="N", help=text)
 
 
 def main(arguments: argparse.Namespace) -> None:

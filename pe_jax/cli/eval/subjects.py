@@ -84,25 +84,21 @@ def add_model_options(parser: argparse.ArgumentParser, scaling_help: str) -> Non
 
 
 def add_limit(parser: argparse.ArgumentParser, what: str) -> None:
-    parser.add_argument(
-        "--limit", type=positive("--limit"), metavar="N", help=f"score only the first N {what}"
-    )
+    parser.add_argument("--limit", action=Count, metavar="N", help=f"score only the first N {what}")
 
 
 def add_context(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--context", type=positive("--context"), metavar="N", help="cut inputs to N tokens (default: never)"
+        "--context", action=Count, metavar="N", help="cut inputs to N tokens (default: never)"
     )
 
 
-def positive(option: str) -> Callable[[str], int]:
-    """An argument's type: a count, which may be written as 8k."""
+class Count(argparse.Action):
+    """An option whose value is a positive whole number, which may be written as 8k."""
 
-    def count(text: str) -> int:
-        require((number := values.convert(int, text, option)) > 0, f"{option} must be positive")
-        return number
-
-    return count
+    def __call__(self, parser: Any, namespace: Any, text: Any, option: str | None = None) -> None:
+        require((number := values.convert(int, text, str(option))) > 0, f"{option} must be positive")
+        setattr(namespace, self.dest, number)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,100 @@
+"""The adapter, driven by the real lm-evaluation-harness on tasks that are made here."""
+
+import argparse
+import json
+
+import numpy as np
+import pytest
+import yaml
+
+from pe_jax.cli.eval import harness as command
+from pe_jax.errors import UserError
+from pe_jax.evaluation.subject import unwatched
+from tests import toys
+
+pytestmark = pytest.mark.peer
+
+SUBJECT = toys.subject(toys.model(encoding="learned"), train_length=toys.WIDEST)
+DOCUMENTS = [
+    {"text": "The tide is", "options": ["high", "low"]},
+    {"text": "Gulls", "options": ["fly", "swim"]},
+]
+TASKS = {
+    "pick": {"output_type": "multiple_choice", "doc_to_choice": "options", "doc_to_target": 0},
+    "roll": {"output_type": "loglikelihood_rolling", "doc_to_target": "text"},
+    "write": {
+        "output_type": "generate_until",
+        "doc_to_target": "text",
+        "generation_kwargs": {"until": ["\n\n"], "max_gen_toks": 4},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def lm_eval():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` reports each load over the network
+        yield pytest.importorskip("lm_eval")
+
+
+@pytest.fixture(scope="module")
+def manager(lm_eval, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, DOCUMENTS)))
+    data = {"data_files": {"test": str(folder / "data.jsonl")}, "cache_dir": str(folder / "cache")}
+    for name, task in TASKS.items():
+        common = {
+            "task": name,
+            "dataset_path": "json",
+            "dataset_kwargs": data,
+            "test_split": "test",
+            "doc_to_text": "text",
+        }
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(common | task))
+    return pytest.importorskip("lm_eval.tasks").TaskManager(include_path=str(folder), include_defaults=False)
+
+
+def adapter(**options):
+    from pe_jax.evaluation.harness import HarnessModel
+
+    return HarnessModel(SUBJECT, **options)
+
+
+def request(*arguments):
+    return argparse.Namespace(args=arguments, task_name="task")
+
+
+def test_each_kind_of_request_matches_a_plain_pass(lm_eval, manager):
+    samples = lm_eval.simple_evaluate(adapter(), tasks=list(TASKS), task_manager=manager, bootstrap_iters=0)[
+        "samples"
+    ]
+    for index, (text, options) in enumerate(map(dict.values, DOCUMENTS)):
+        picked, (rolled,), (written,) = (samples[name][index]["filtered_resps"] for name in TASKS)
+        expected = [
+            -toys.losses(SUBJECT.model, toys.document(f"{text} {o}"))[len(text) :].sum() for o in options
+        ]
+        np.testing.assert_allclose([likelihood for likelihood, _ in picked], expected, rtol=1e-5)
+        assert rolled == pytest.approx(-toys.losses(SUBJECT.model, toys.document(text)).sum(), rel=1e-5)
+        assert written == SUBJECT.tokenizer.decode(toys.greedy(SUBJECT.model, toys.document(text), 4))
+
+
+def test_the_commands_rows_count_what_was_cut(manager):
+    rows = command._evaluate(SUBJECT, ["pick"], unwatched, context=12, task_manager=manager)
+    assert [(row["measure"], row["items"], row["cut"]) for row in rows] == [
+        ("pick acc", 2, 2),
+        ("pick acc_norm", 2, 2),
+    ]
+
+
+def test_it_never_truncates_silently(lm_eval):
+    long = "abcdefg" * 9
+    with pytest.raises(UserError, match="holds only 64"):
+        adapter().loglikelihood([request(long, " end")])
+    with pytest.raises(UserError, match="the encoding holds 64"):
+        adapter().generate_until([request(long, {"max_gen_toks": 4})])
+    with pytest.raises(UserError, match="not supported: num_beams"):
+        adapter().generate_until([request("a", {"num_beams": 4})])
+    cutting = adapter(context=15)
+    (written,) = cutting.generate_until([request(long, {"max_gen_toks": 4})])
+    assert written == SUBJECT.tokenizer.decode(toys.greedy(SUBJECT.model, toys.document(long)[-12:], 4))
+    assert cutting.cut == {"task": 1}

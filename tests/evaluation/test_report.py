@@ -1,0 +1,131 @@
+import csv
+import html.parser
+import io
+import math
+
+import pytest
+
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.report import figures, formats, groups
+from pe_jax.evaluation.report.groups import Member, Training
+from pe_jax.evaluation.report.tables import Metric, Summary
+
+SUMMARIES = {"length": Summary(("length",), (Metric("loss"), Metric("loss", "worst", max)))}
+HOSTILE = '=1+1 | <script>a()</script> [x](y) \\input{z} $^$ 5% a&b #_ "\u4e2d"\n*b*'
+
+
+def member(
+    encoding, seed, *losses, settings="", scaling=None, length=128, tokenizer="t", data="d", tokens=9, **keys
+):
+    about = {"evaluation": "length", "settings": settings, "scaling": scaling, "length": length}
+    training = Training(
+        {"model.encoding": encoding, "model.width": 8} | keys, seed, tokenizer, data, 1, tokens, []
+    )
+    return Member(f"run{seed}", [about | {"loss": loss} for loss in losses], training)
+
+
+def test_seeds_are_grouped_with_their_mean_and_sample_deviation():
+    grouped = groups.group(
+        [
+            member("rope", 0, 1, 3),
+            member("pope", 0, 5),
+            member("rope", 1, 4),
+            member("pope", 1, 6, scaling="yarn"),
+        ]
+    )
+    mean, worst = groups.tables(grouped, SUMMARIES)
+    assert mean.grid().rows == [
+        ["rope", "2", "3.000 \u00b1 1.414"],
+        ["pope", "1", "5.000"],
+        ["pope + yarn", "1", "6.000"],
+    ]
+    assert worst.estimates["rope"][128,].mean == 3.5
+    assert not list(groups.warnings(grouped))
+
+
+def test_groups_are_named_by_what_differs_and_unlike_measurements_stay_apart():
+    members = [
+        member("rope", 0, 1),
+        member("rope", 0, 2, **{"model.width": 16}),
+        member("rope", 1, 9, settings="--data x"),
+    ]
+    grouped = groups.group(members)
+    assert list(grouped) == ["rope, width=8", "rope, width=16"]
+    assert [table.estimates["rope, width=8"][128,].mean for table in groups.tables(grouped, SUMMARIES)] == [
+        1,
+        1,
+        9,
+        9,
+    ]
+
+
+def test_a_seed_that_diverged_is_not_hidden():
+    table, _ = groups.tables(groups.group([member("rope", 0, 1), member("rope", 1, None)]), SUMMARIES)
+    assert math.isnan(table.estimates["rope"][128,].mean)
+
+
+def test_a_wide_table_turns_on_its_side():
+    members = [member("rope", 0, n, length=2**n) for n in reversed(range(9))]
+    grid = groups.tables(groups.group(members), SUMMARIES)[0].grid()
+    assert (grid.header, grid.rows[3], grid.rows[-1]) == (["length", "rope"], ["8", "3.000"], ["seeds", "1"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"tokenizer": "u"}, "differ in tokenizer"),
+        ({"data": "e"}, "differ in data"),
+        ({"tokens": 8}, "differ in budget"),
+        ({"seed": 0}, "a seed twice"),
+    ],
+)
+def test_an_unfair_comparison_gets_a_warning(change, message):
+    (warning,) = groups.warnings(groups.group([member("rope", 0), member("rope", **{"seed": 1} | change)]))
+    assert message in warning
+
+
+@pytest.fixture(scope="module")
+def hostile():
+    table, _ = groups.tables(groups.group([member(HOSTILE, 0, 1.5, settings=HOSTILE)]), SUMMARIES)
+    png = plots.render(figures.figure(table, [HOSTILE]), "png")
+    return table, [formats.Section(table.grid(), "figure", png)]
+
+
+def test_a_name_stays_text_in_html(hostile):
+    tags, texts, parser = [], [], html.parser.HTMLParser()
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attributes: tags.append((tag, dict(attributes))),
+        texts.append,
+    )
+    parser.feed(formats.page(hostile[1], [HOSTILE]))
+    assert texts.count(HOSTILE) == 2
+    assert not {"script", "link", "a"} & {tag for tag, _ in tags}
+    assert [attributes["src"][:22] for _, attributes in tags if "src" in attributes] == [
+        "data:image/png;base64,"
+    ]
+
+
+def test_a_name_stays_text_in_markdown(hostile):
+    from markdown_it import MarkdownIt
+
+    blocks = MarkdownIt().enable("table").parse(formats.markdown(hostile[1], []))
+    inline = [[(part.type, part.content) for part in block.children] for block in blocks if block.children]
+    assert [("text", HOSTILE.replace("\n", " "))] in inline
+    assert [block.type for block in blocks].count("td_open") == 3
+
+
+def test_a_name_stays_text_in_latex_and_csv(hostile):
+    (row,) = (line for line in formats.latex(hostile[1], ["a\nb"]).splitlines() if line.startswith("="))
+    assert row == (
+        r"=1+1 \textbar{} \textless{}script\textgreater{}a()\textless{}/script\textgreater{} {[}x{]}(y) "
+        r"\textbackslash{}input\{z\} \$\textasciicircum{}\$ 5\% a\&b \#\_ "
+        '"\u4e2d"'
+        r" {*}b{*} & 1 & 1.500 \\"
+    )
+    (record,) = csv.DictReader(io.StringIO(formats.spreadsheet([hostile[0]])))
+    assert (record["group"], record["length"], record["mean"], record["spread"]) == (
+        f"'{HOSTILE}",
+        "128",
+        "1.5",
+        "",
+    )

@@ -1,0 +1,94 @@
+import jax
+import numpy as np
+import pytest
+
+from pe_jax.encodings import ENCODINGS
+from pe_jax.errors import UserError
+from pe_jax.models.generation import Reader, Sampling, generate
+from tests import toys
+
+TOKENS = np.random.default_rng(0).integers(0, 256, (2, 13), np.int32)
+PADDING = 4  # before the second row
+QUICK = ("fox", "learned", "pope")  # a carry with side values, absolute positions, and widened keys
+SCALED = "t5+rope(scaling=dynamic(factor=2, original_length=4))"
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in (*ENCODINGS, SCALED)],
+)
+def test_the_cache_changes_nothing(encoding):
+    """A windowed and a full layer, rows that start at different slots, and chunks of 1 and of 5."""
+    model = toys.model(encoding=encoding, layers=2, window=(3, None), length=13)
+    # Causality hides the second row's end, so one pass serves for both rows.
+    whole = np.asarray(toys.logits(model, np.stack([TOKENS[0], np.roll(TOKENS[1], -PADDING)])))
+    is_real = np.arange(13) >= np.array([[0], [PADDING]])
+    for edges in (range(1, 13), (5, 6, 11, 12)):
+        reader = Reader(model.decoder, 2, 13)
+        chunks = zip(np.split(TOKENS, edges, axis=1), np.split(is_real, edges, axis=1), strict=True)
+        logits = model.logits(np.concatenate([reader.read(*chunk) for chunk in chunks], axis=1))
+        np.testing.assert_allclose(logits[0], whole[0], atol=1e-4)
+        np.testing.assert_allclose(logits[1, PADDING:], whole[1, :-PADDING], atol=1e-4)
+
+
+def test_a_windowed_layer_keeps_only_its_window():
+    reader = Reader(toys.model(layers=6, window=(1, 5, None)).decoder, 2, 1000)
+    assert [cache.keys.k.shape[:3] for cache in reader.caches] == [(2, 2, 0), (2, 2, 4), (2, 2, 1000)]
+
+
+def test_nothing_is_clamped():
+    model = toys.model(encoding="learned", length=8)
+    with pytest.raises(UserError, match="need 9 positions; the encoding holds 8"):
+        generate(model, [TOKENS[0, :5]], 5)
+    with pytest.raises(UserError, match="outside the vocabulary"):
+        generate(model, [np.array([toys.VOCAB])], 1)
+    reader = Reader(model.decoder, 2, 12)
+    with pytest.raises(UserError, match="the cache holds 12 tokens"):
+        reader.read(TOKENS)
+    with pytest.raises(UserError, match="position 8 is past the end"):
+        reader.read(TOKENS[:, :9])
+    with pytest.raises(UserError, match="padding must come before"):
+        reader.read(TOKENS[:, :2], np.array([[True, False]] * 2))
+
+
+def test_greedy_decoding_matches_whole_passes_and_stops_each_row_on_its_own():
+    model, prompts = toys.model(), [TOKENS[0, :11], TOKENS[1, :2]]
+    first, second = (toys.greedy(model, prompt, 6) for prompt in prompts)
+    assert generate(model, prompts, 6, chunk=4) == [first, second]
+    stop = next(token for token in first if token not in second)
+    assert generate(model, prompts, 6, chunk=4, stop_tokens=[stop]) == [first[: first.index(stop)], second]
+    assert generate(model, prompts, 6, chunk=4, watch=lambda row, new: len(new) > row) == [
+        first[:1],
+        second[:2],
+    ]
+
+
+def test_sampling_follows_the_seed_and_differs_by_row_and_step():
+    def sample(seed):
+        return generate(toys.model(), [TOKENS[0, :11]] * 2, 6, chunk=4, sampling=Sampling(50.0), seed=seed)
+
+    assert sample(1) == sample(1) != sample(2)
+    assert len(set(np.ravel(sample(1)))) > 9
+
+
+@pytest.mark.parametrize(
+    ("sampling", "weights"),
+    [
+        (Sampling(0.5), [1, 16, 4, 9]),
+        (Sampling(1.0, top_k=2), [0, 4, 0, 3]),
+        (Sampling(1.0, top_k=9, top_p=0.75), [0, 4, 2, 3]),
+        (Sampling(1.0, top_k=2, top_p=0.5), [0, 1, 0, 0]),
+    ],
+)
+def test_samples_have_the_right_distribution(sampling, weights):
+    draw = jax.jit(jax.vmap(sampling.choose, (None, 0)))
+    drawn = draw(np.log(np.float32([1, 4, 2, 3])), jax.random.split(jax.random.key(0), 20_000))
+    counts = np.bincount(drawn, minlength=4)
+    np.testing.assert_allclose(counts / 20_000, np.divide(weights, sum(weights)), atol=0.012)
+    assert (counts > 0).tolist() == [weight > 0 for weight in weights]
+
+
+@pytest.mark.parametrize("options", [{"temperature": -1}, {"top_k": 5}, {"temperature": 1, "top_p": 0}])
+def test_sampling_that_makes_no_sense(options):
+    with pytest.raises(UserError):
+        Sampling(**options)

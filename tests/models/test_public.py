@@ -1,0 +1,166 @@
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from pe_jax.errors import UserError
+from pe_jax.evaluation import scoring
+from pe_jax.models import sharding
+from pe_jax.models.generation import generate
+from pe_jax.models.public import PublicModel
+from pe_jax.training import sources
+from tests import toys
+
+safetensors = pytest.importorskip("safetensors.numpy")
+
+LLAMA = {
+    "model_type": "llama",
+    **{"hidden_size": 24, "intermediate_size": 20, "num_attention_heads": 4, "num_key_value_heads": 2},
+    **{"num_hidden_layers": 2, "vocab_size": 50, "max_position_embeddings": 32, "rope_theta": 50.0},
+    **{"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None},
+}
+GPT2 = {"model_type": "gpt2", "n_embd": 24, "n_head": 4, "n_layer": 2, "n_positions": 32, "vocab_size": 50}
+SHAPES = {
+    **{"input_layernorm": (24,), "post_attention_layernorm": (24,), "mlp.down_proj": (24, 20)},
+    **{"self_attn.q_proj": (24, 24), "self_attn.k_proj": (12, 24), "self_attn.v_proj": (12, 24)},
+    **{"self_attn.o_proj": (24, 24), "mlp.gate_proj": (20, 24), "mlp.up_proj": (20, 24)},
+}
+
+
+def load(folder):
+    return PublicModel(str(folder)).model(sharding.make_mesh(sharding.MeshConfig()))
+
+
+@pytest.fixture
+def tensors(tmp_path):
+    """The weights for the config that `tmp_path` now holds, not yet saved."""
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    shapes = {f"model.layers.{n}.{name}": shape for n in range(2) for name, shape in SHAPES.items()}
+    shapes |= {"model.embed_tokens": (50, 24), "model.norm": (24,), "lm_head": (50, 24)}
+    rng = np.random.default_rng(0)
+    return {
+        f"{name}.weight": rng.standard_normal(shape).astype(ml_dtypes.bfloat16)
+        for name, shape in shapes.items()
+    }
+
+
+def test_shards_of_bfloat16_land_in_the_right_places(tmp_path, tensors):
+    shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(shards.values()):
+        safetensors.save_file(
+            {name: x for name, x in tensors.items() if shards[name] == file}, tmp_path / file
+        )
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    model = load(tmp_path)
+    key = model.decoder.stacks[0].attention.key.kernel[...]
+    np.testing.assert_array_equal(
+        key[1], tensors["model.layers.1.self_attn.k_proj.weight"].astype(np.float32).T
+    )
+    np.testing.assert_array_equal(model.unembed.embedding[:50], tensors["lm_head.weight"].astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model.norm.weight": None}, "lacks the weight norm.weight"),
+        ({"model.norm.weight": np.ones(25, np.float32)}, r"are \(25,\), but config.json implies \(24,\)"),
+        ({"model.norm.weight": np.ones(24, np.int8)}, "is I8"),
+        (
+            {"model.layers.0.self_attn.q_norm.weight": np.ones(6, np.float32)},
+            "not supported: layers.0.self_attn.q_norm",
+        ),
+    ],
+)
+def test_weights_that_do_not_fit(tmp_path, tensors, change, message):
+    safetensors.save_file(
+        {n: x for n, x in (tensors | change).items() if x is not None}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(UserError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("pytorch_model.bin", "", "pickled weights"),
+        ("model.safetensors", "version https://git-lfs", "is damaged"),
+        ("model.safetensors.index.json", '{"weight_map": {"a": "../b"}}', "a file beside it"),
+        ("config.json", "{\n,", "line 2: not valid JSON"),
+    ],
+)
+def test_files_that_cannot_be_used(tmp_path, tensors, file, content, message):
+    (tmp_path / file).write_text(content)
+    with pytest.raises(UserError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (LLAMA | {"model_type": "gemma2"}, "'gemma2' is not supported"),
+        (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        (LLAMA | {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        (LLAMA | {"rope_scaling": {"rope_type": "axial"}}, "axial"),
+        (LLAMA | {"rope_interleaved": True}, "rope_interleaved"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config"),
+        (LLAMA | {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        (LLAMA | {"hidden_size": None}, "has no hidden_size"),
+        (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=message):
+        PublicModel(str(tmp_path))
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    "config",
+    [
+        LLAMA | {"head_dim": 10, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1},
+        LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}},
+        LLAMA | {"model_type": "mistral", "sliding_window": 5},
+        LLAMA
+        | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+        LLAMA | {"model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layer_interval": 2},
+        GPT2 | {"n_inner": 20, "tie_word_embeddings": False},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_each_family_matches_transformers(tmp_path, config):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).eval()
+    torch.manual_seed(0)
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+    theirs.save_pretrained(tmp_path)
+    tokens = np.random.default_rng(0).integers(0, 50, (2, 19))
+    expected = theirs(torch.tensor(tokens)).logits.detach()
+    np.testing.assert_allclose(toys.logits(load(tmp_path), tokens), expected, atol=1e-4)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+def test_a_published_model_matches_transformers(name):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    try:
+        subject = sources.one(f"hf:{name}").load()
+    except UserError as error:
+        if "cannot fetch" not in str(error):
+            raise
+        pytest.skip(str(error))
+    text = " ".join(f"On day {n} the tide rose {n * 7 % 13} feet, and the gulls left." for n in range(40))
+    tokens = subject.tokenizer.encode(text)[:512]
+    assert tokens.tolist() == transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"][:512]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        expected = theirs(torch.tensor(tokens[None]).long()).logits
+        continued = theirs.generate(torch.tensor(tokens[None, :20]).long(), max_new_tokens=4, do_sample=False)
+    np.testing.assert_allclose(toys.logits(subject.model, tokens[None]), expected, atol=1e-3, rtol=0)
+    assert generate(subject.model, [tokens[:20]], 4) == continued[:, 20:].tolist()
+    (scored,) = scoring.score(subject.model, [scoring.Request(tokens[:30], 25)])
+    np.testing.assert_allclose(
+        scored.losses, -expected[0].log_softmax(-1)[range(24, 29), tokens[25:30]], atol=1e-3
+    )

@@ -1,0 +1,94 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from pe_jax.data.tokenizers import Bytes, SentencePiece
+from pe_jax.errors import UserError
+from pe_jax.tasks import needles
+from pe_jax.training import loading
+from tests import toys
+
+FILLER = toys.document("~~~")
+
+
+def problem(kind, seed=0, tokenizer=None, length=120, depth=0.5, held_out=True):
+    rng = np.random.default_rng(seed)
+    return needles.problem(
+        kind, tokenizer or Bytes(), FILLER, rng, length=length, depth=depth, held_out=held_out
+    )
+
+
+@pytest.mark.parametrize("kind", needles.KINDS)
+def test_every_length_gives_a_problem_of_that_length_or_a_reason(kind):
+    shortest = {"passkey": 67, "multikey": 89, "span": 16}[kind]
+    for length in (1, shortest - 1):
+        with pytest.raises(UserError, match=f"takes about {shortest}"):
+            problem(kind, length=length)
+    for length in (shortest, shortest + 1, 1000):
+        tokens = problem(kind, length=length).tokens
+        assert (len(tokens), np.flatnonzero(tokens == Bytes.separator).tolist()) == (length + 1, [0])
+
+
+@pytest.mark.parametrize("kind", needles.KINDS)
+def test_the_needle_holds_the_answers_own_tokens(kind):
+    tokenizer = SentencePiece.train(
+        [f"The pass key is {n}. Key abc is {n}" for n in range(10_000, 99_999, 97)], 400
+    )
+    for seed in range(20):
+        tokens, start, needle, _ = problem(kind, seed, tokenizer)
+        assert tokens[start:].tobytes() in tokens[needle].tobytes()
+
+
+def test_depth_places_the_needle():
+    places = [problem("span", depth=depth).needle for depth in (0, 0.25, 1)]
+    assert places == [slice(1, 9), slice(27, 35), slice(105, 113)]
+
+
+def test_only_the_key_tells_which_number_is_wanted():
+    ranks = []
+    for seed in range(200):
+        *listed, asked = re.findall(r"Key (\w+) is (\d+)", Bytes().decode(problem("multikey", seed).tokens))
+        assert len(dict(listed)) == len(set(dict(listed).values())) == 4
+        ranks.append(listed.index(asked))
+    assert set(ranks) == {0, 1, 2, 3}
+
+
+def test_training_never_sees_a_held_out_number():
+    def numbers(held_out):
+        texts = (Bytes().decode(problem("multikey", seed, held_out=held_out).tokens) for seed in range(400))
+        return set(re.findall(r"\d+", " ".join(texts)))
+
+    assert not numbers(True) & numbers(False)
+
+
+def task(tiny, *settings):
+    return (
+        loading.load([*tiny, "task=retrieval", "task.kinds=span", "train.length=24", *settings])
+        .runs[0]
+        .make_task()
+    )
+
+
+@pytest.mark.parametrize("isolated", [True, False])
+def test_problems_are_mixed_into_text_with_their_answers_weighted(tiny, isolated):
+    mixed = task(tiny, "task.share=0.25", "task.answer_weight=3", f"task.isolate_documents={isolated}")
+    examples = [mixed.example("train", 0, np.random.default_rng(seed)) for seed in range(400)]
+    problems = [example for example in examples if example["weights"].max() > 1]
+    assert 70 < len(problems) < 130
+    assert problems[0]["weights"].tolist() == [1] * 20 + [3] * 4
+    for example in examples[:20]:
+        assert {
+            n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in example.items()
+        } == mixed.example_shapes()
+
+    model, example = toys.model(), problems[0]
+    total, weight = jax.jit(mixed.loss)(model, {name: x[None] for name, x in example.items()}, None)
+    expected = toys.losses(model, [*example["tokens"], example["targets"][-1]]) @ example["weights"]
+    assert (total, weight) == pytest.approx((expected, 32), rel=1e-5)
+
+
+def test_a_problem_that_cannot_fit_is_found_before_training(tiny):
+    with pytest.raises(UserError, match="a passkey problem takes about 67"):
+        task(tiny, "task.kinds=span,passkey").size("train")
