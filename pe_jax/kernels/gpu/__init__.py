@@ -14,9 +14,10 @@ from pe_jax.kernels import chips, compat, hooks
 from pe_jax.kernels.call import Operands, Options, Result
 from pe_jax.kernels.gpu import cards, lags, pairwise
 
+MIN_JAX = (0, 12)
+
 _MAX_KEY_WIDTH, _MAX_VALUE_WIDTH = 256, 128
 _MAX_GRID = 65_535
-MIN_JAX = (0, 12)
 _INTERPRETER_THREADS = 7  # three warpgroups, their callers and their copies; each device takes one more
 
 
@@ -28,9 +29,8 @@ def refusal(options: Options, operands: Operands) -> str | None:
         return reason
     if operands.q.dtype == jnp.float32:
         return "it needs bfloat16 or float16, not float32"
-    batch, _, heads, width = jax.eval_shape(
-        functools.partial(hooks.map_queries_and_keys, options), operands
-    ).q.shape
+    mapped = jax.eval_shape(functools.partial(hooks.map_queries_and_keys, options), operands)
+    batch, _, heads, width = mapped.q.shape
     if width > _MAX_KEY_WIDTH or operands.v.shape[3] > _MAX_VALUE_WIDTH:
         return (
             f"keys may be {_MAX_KEY_WIDTH} wide once encoded, and values {_MAX_VALUE_WIDTH}, "
@@ -41,7 +41,7 @@ def refusal(options: Options, operands: Operands) -> str | None:
     if (staged := pairwise.stage(options, operands)) and (obstacle := staged[0].obstacle()):
         reason = f"{options.encoding} needs {obstacle} for each pair of tokens"
         if options.encoding.lag_horizon is not None and lags.horizon(options) is None:
-            return f"{reason}, but for default positions and a lag_horizon of at most {lags.MAX_HORIZON}"
+            return f"{reason}; that takes default positions and a lag_horizon of at most {lags.MAX_HORIZON}"
         return reason
     return None
 
@@ -66,7 +66,7 @@ def _interpreter_refusal() -> str | None:
     """The interpreter blocks threads of XLA's pool, and with too few it would wait for ever."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     pool = max(int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores), len(jax.devices("cpu")))
-    needed = _INTERPRETER_THREADS + jax.sharding.get_abstract_mesh().size
+    needed = _INTERPRETER_THREADS + max(jax.sharding.get_abstract_mesh().size, 1)
     if pool < needed:
         return f"its interpreter needs {needed} CPU threads and has {pool}: start Python with PJRT_NPROC={needed}"
     return None

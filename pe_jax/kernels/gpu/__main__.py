@@ -43,7 +43,7 @@ def fused_map(encoding: pe.Encoding, width: int) -> listing.Kernel:
             mapped = jnp.concatenate([magnitude * cos, magnitude * sin], axis=1)
         else:
             mapped = x * cos + jnp.concatenate([x[:, width // 2 :], x[:, : width // 2]], axis=1) * sin
-        out_ref[...] = mapped.astype(out_ref.dtype)
+        plgpu.store(out_ref, mapped.astype(out_ref.dtype), optimized=False)
 
     out = jax.ShapeDtypeStruct((pipeline.OWN, 2 * width if is_polar else width), jnp.bfloat16)
     call = plgpu.kernel(key_map, out_type=out, compiler_params=pipeline.COMPILER_PARAMS)
@@ -51,7 +51,7 @@ def fused_map(encoding: pe.Encoding, width: int) -> listing.Kernel:
     return listing.compile_for_h100(call, *inputs).kernels[0]
 
 
-def main() -> None:
+def print_kernels() -> None:
     print(f"jax {jax.__version__}, sm_90a, bfloat16, causal\n")
     print(
         "| encoding | D | kernels: wgmma instructions | shared memory, bytes | registers at launch | spills |"
@@ -72,6 +72,8 @@ def main() -> None:
             )
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 
+
+def print_maps() -> None:
     visits = (LENGTH // pipeline.BLOCK + 1) / 2  # the thread blocks that see an average key
     print(f"\nThe key map for 64 keys, in a causal forward pass over {LENGTH} tokens\n")
     print("| encoding | D | instructions, pre-pass | instructions, fused | KiB, pre-pass | KiB, fused |")
@@ -88,7 +90,8 @@ def main() -> None:
 
 if __name__ == "__main__":
     try:
-        main()
+        print_kernels()
+        print_maps()
     except UserError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

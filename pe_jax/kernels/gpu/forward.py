@@ -1,5 +1,6 @@
 """The forward kernel: each worker owns 64 queries, and keeps a running softmax as the keys stream past."""
 
+import functools
 import math
 
 import jax
@@ -24,14 +25,8 @@ def forward(
         "lse": jax.ShapeDtypeStruct((batch, heads, length), jnp.float32),
     }
     arrays = sweep.arrays(inputs, {"q": q}, {"logits": {"k": k}, "values": v})
-    found = sweep.launch(
-        lambda tile: _softmax(tile, v.shape[3]),
-        inputs,
-        arrays,
-        name="attention_forward",
-        results=results,
-        extras={},
-    )
+    body = functools.partial(_softmax, width=v.shape[3])
+    found = sweep.launch(body, inputs, arrays, name="attention_forward", results=results, extras={})
     return found["out"], found["lse"]
 
 

@@ -6,6 +6,7 @@ constant. The kernels add whole tiles, and the backward pass writes out whole ti
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -31,9 +32,8 @@ def table(options: Options, operands: Operands, reach: int) -> Float[Array, "H 2
     """Each head's bias at the lags from -reach to reach."""
     lag = jnp.arange(-reach, reach + 1, dtype=jnp.int32)
     heads = operands.first_head + jnp.arange(operands.q.shape[2], dtype=jnp.int32)
-    return jax.vmap(lambda head: options.encoding.lag_bias(operands.params, lag, options.context(head)))(
-        heads
-    )
+    bias = functools.partial(options.encoding.lag_bias, operands.params, lag)
+    return jax.vmap(lambda head: bias(options.context(head)))(heads)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +61,9 @@ class Band:
     ) -> Float[Array, "#B H count rows cols"]:
         """The biases of the near tiles. Sequences share them if they are known to have one shift."""
         shift = shift if self.options.shift is None else shift[:1]
-        corners = self._first_corner + _STRIDE * np.arange(self.count, dtype=np.int32)
-        lag = corners[:, None, None] + np.subtract.outer(
-            *(np.arange(n, dtype=np.int32) for n in (self.rows, self.cols))
-        )
-        lag = lag[None] + ((shift - self._first_corner) % _STRIDE)[:, None, None, None]
+        number, row, col = np.indices((self.count, self.rows, self.cols), np.int32)
+        first_corner = self._first_corner + (shift - self._first_corner) % _STRIDE
+        lag = first_corner[:, None, None, None] + (_STRIDE * number + row - col)[None]
         return table[:, jnp.clip(lag, -self.reach, self.reach) + self.reach].swapaxes(0, 1)
 
     @property

@@ -188,6 +188,8 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "c
 
 
 def _obstacles(jaxpr: core.Jaxpr) -> Iterator[str]:
+    if jaxpr.constvars:
+        yield "a constant array"
     for eqn in jaxpr.eqns:
         name, types = eqn.primitive.name, [var.aval for var in (*eqn.invars, *eqn.outvars)]
         if name in _CALLS:
