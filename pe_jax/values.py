@@ -22,7 +22,7 @@ def build(cls: type[T], values: Any, prefix: str = "") -> T:
     hints = typing.get_type_hints(cls)
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     for name in values.keys() - fields.keys():
-        raise unknown("key", f"{prefix}{name}", _keys(cls, prefix))
+        raise unknown("key", f"{prefix}{name}", keys(cls, prefix))
     return cls(
         **{
             name: fields[name].metadata.get("convert", convert)(hints[name], value, f"{prefix}{name}")
@@ -71,12 +71,13 @@ def short(count: int) -> str:
     return f"{count // 1024}k" if count >= 1024 and count % 1024 == 0 else str(count)
 
 
-def _keys(cls: type, prefix: str) -> list[str]:
-    keys = []
+def keys(cls: type, prefix: str = "") -> list[str]:
+    """The dotted key of every field of a dataclass and of its sections."""
+    found = []
     for name, kind in typing.get_type_hints(cls).items():
-        nested = isinstance(kind, type) and dataclasses.is_dataclass(kind)
-        keys += [f"{prefix}{name}", *(_keys(kind, f"{prefix}{name}.") if nested else [])]
-    return keys
+        is_section = isinstance(kind, type) and dataclasses.is_dataclass(kind)
+        found += keys(kind, f"{prefix}{name}.") if is_section else [f"{prefix}{name}"]
+    return found
 
 
 def _word(value: Any) -> Any:

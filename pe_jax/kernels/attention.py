@@ -38,7 +38,7 @@ def attention(
     gives zeros, a log-sum-exp of -1e30, and finite gradients.
 
     Under `jax.set_mesh`, the call is split over the Auto axes named "data" and "fsdp" (examples),
-    "tensor" (heads) and "context" (tokens, by ring attention).
+    "tensor" (heads) and "context" (tokens, by ring attention). Explicit axes split it as `q` is.
 
     Args:
         q: Queries, in float32, bfloat16 or float16.

@@ -21,6 +21,7 @@ from pe_jax.encodings.base import Params
 from pe_jax.kernels import masks
 from pe_jax.kernels.call import MASKED, Operands, Options, Result, Sequence
 
+Axis = tuple[str, ...]  # of the mesh
 Kernel = Callable[[Options, Operands], Result]
 
 
@@ -36,10 +37,10 @@ class _Chunk(NamedTuple):
 class _Ring(NamedTuple):
     kernel: Kernel
     options: Options
-    axis: str
+    axis: Axis
 
 
-def attend(kernel: Kernel, axis: str, options: Options, operands: Operands) -> Result:
+def attend(kernel: Kernel, axis: Axis, options: Options, operands: Operands) -> Result:
     """Attention over a sequence that is split along `axis` of a `jax.shard_map`, in pieces of even length."""
     q, k, v, params, rows, cols, shift, first_head = operands
     start = (2 * lax.axis_index(axis) + jnp.arange(2)) * (q.shape[1] // 2)
@@ -54,7 +55,7 @@ def attend(kernel: Kernel, axis: str, options: Options, operands: Operands) -> R
     return jax.tree.map(lambda x: jnp.concatenate(x, axis=1), _zigzag(result, axis, undo=True))
 
 
-def _zigzag(chunks: PyTree, axis: str, *, undo: bool = False) -> PyTree:
+def _zigzag(chunks: PyTree, axis: Axis, *, undo: bool = False) -> PyTree:
     """Sends each device's two chunks to the devices that work on them. Each gets one even and one odd."""
     count = lax.axis_size(axis)
 
@@ -65,7 +66,7 @@ def _zigzag(chunks: PyTree, axis: str, *, undo: bool = False) -> PyTree:
     return jax.tree.map(lambda x: jnp.stack([send(x, 0), send(x, 1)]), chunks)
 
 
-def _pass_on(tree: PyTree, axis: str) -> PyTree:
+def _pass_on(tree: PyTree, axis: Axis) -> PyTree:
     count = lax.axis_size(axis)
     return lax.ppermute(tree, axis, [(d, (d + 1) % count) for d in range(count)])
 

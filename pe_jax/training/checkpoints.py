@@ -1,8 +1,12 @@
 """Saving in the background, and loading onto any mesh."""
 
 import contextlib
+import gc
 import logging
+import sys
+import time
 import uuid
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,19 +37,15 @@ def steps(folder: epath.Path) -> list[int]:
 
 def load_newest(folder: epath.Path, like: Items) -> tuple[int, Items] | None:
     """The newest checkpoint that is whole, laid out as `like`, and its step. None if there never was one."""
-    problems = []
+    problems: list[str] = []
     for step in reversed(steps(folder)):
-        try:
-            with hosts.together():
-                loaded = _load(folder / str(step), like)
-        except UserError:
-            raise
-        except Exception as error:  # damage surfaces as almost any error
-            problems.append(f"checkpoint {step} in {folder} cannot be read ({_brief(error)})")
-            continue
-        for problem in problems:
-            log.warning("The %s. Falling back to step %d.", problem, step)
-        return step, loaded
+        with _failing_quietly() as failures, hosts.together():
+            loaded = _load(folder / str(step), like)
+        if not failures:
+            for problem in problems:
+                log.warning("The %s. Falling back to step %d.", problem, step)
+            return step, loaded
+        problems.append(f"checkpoint {step} in {folder} cannot be read ({failures[0]})")
     if problems:
         raise RunError("; ".join(problems))
     return None
@@ -103,6 +103,32 @@ class Saver:
                 yield
         except Exception as error:
             raise RunError(f"saving a checkpoint in {self._folder} failed: {_brief(error)}") from error
+
+
+@contextlib.contextmanager
+def _failing_quietly() -> Iterator[list[str]]:
+    """Collects the error of a load that fails, which for a damaged checkpoint may be of almost any kind.
+
+    Orbax then abandons its other reads, and each would print a traceback as it ends.
+    """
+    failures: list[str] = []
+    orbax_log = logging.getLogger("absl")
+    hook, disabled = sys.unraisablehook, orbax_log.disabled
+    sys.unraisablehook, orbax_log.disabled = lambda _: None, True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+            try:
+                yield failures
+            except UserError:
+                raise
+            except Exception as error:
+                failures.append(_brief(error))
+            if failures:
+                time.sleep(1)
+                gc.collect()
+    finally:
+        sys.unraisablehook, orbax_log.disabled = hook, disabled
 
 
 def _is_finished(path: epath.Path) -> bool:

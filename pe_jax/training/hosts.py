@@ -46,7 +46,7 @@ def detect() -> str | None:
     for launcher, variable in counts.items():
         if int(os.environ.get(variable) or 1) > 1:
             return launcher
-    if "tpu" not in (jax.config.values["jax_platforms"] or "tpu") or not importlib.util.find_spec("libtpu"):
+    if not _may_use_tpu():
         return None
     if workers := os.environ.get("TPU_WORKER_HOSTNAMES"):
         return "tpu" if "," in workers else None
@@ -87,6 +87,11 @@ def maximum(mesh: Mesh) -> Callable[[int], jax.Array | int]:
     return lambda value: reduce(
         jax.make_array_from_callback((mesh.size,), spread, lambda _: np.full(1, value, np.int32))
     )
+
+
+def _may_use_tpu() -> bool:
+    allowed = "tpu" in (jax.config.values["jax_platforms"] or "tpu")
+    return allowed and importlib.util.find_spec("libtpu") is not None
 
 
 def _is_loopback(host: str) -> bool:

@@ -64,8 +64,13 @@ def build(settings: dict[str, Any]) -> Config:
     known = values.keys(Config)
     for key, value in settings.items():
         # Looked up among all keys, so that one in the wrong section finds its own.
-        if not any(key == name or name.startswith(f"{key}.") or key.startswith(f"{name}.") for name in [*known, "task"]):
-            raise unknown("key", key, [name for name in known if name.endswith("." + key.rpartition(".")[2])] or known)
+        if not any(
+            key == name or name.startswith(f"{key}.") or key.startswith(f"{name}.")
+            for name in [*known, "task"]
+        ):
+            raise unknown(
+                "key", key, [name for name in known if name.endswith("." + key.rpartition(".")[2])] or known
+            )
         *sections, last = ["task", "name"] if key == "task" else key.split(".")
         node = tree
         for depth, section in enumerate(sections, 1):
@@ -116,14 +121,20 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
         inherited["data.tokenizer"] = source.tokenizer_name
     else:
         stored = storage.path(name) / "config.yaml"
-        require(stored.parent.is_dir() and stored.exists(), f"init_from={name} is not a run or a public model")
+        require(
+            stored.parent.is_dir() and stored.exists(), f"init_from={name} is not a run or a public model"
+        )
         replaced = {"data": "data.path" in settings, "task": "task" in settings or "task.name" in settings}
         inherited = {
             key: value
             for key, value in read(stored, interpolate=False).items()
             if key == "train.length" or not (replaced | {"model": False}).get(key.partition(".")[0], True)
         }
-        inherited |= {"data.tokenizer": storage.absolute(name), "data.vocab_size": None, "model.attention": None}
+        inherited |= {
+            "data.tokenizer": storage.absolute(name),
+            "data.vocab_size": None,
+            "model.attention": None,
+        }
         require(
             "model.encoding" in settings or not build(inherited).model.code_files,
             f"{name} has its encoding in a Python file: name that in model.encoding to run it",

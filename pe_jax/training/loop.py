@@ -58,7 +58,7 @@ class Trainer:
             loaded = checkpoints.load_newest(folder / run.CHECKPOINTS, self.program.state._asdict())
             start = loaded[0] if loaded else 0
             if start == self.config.train.steps:
-                log.info("%s is finished, at step %d.", folder, start)
+                log.info("%s is finished, at step %d; these are its stored results.", folder, start)
                 return
             self._check_kernels()
             self._announce(folder, start)

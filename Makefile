@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+.PHONY: quickstart test lint
+
+quickstart: $(VENV)/installed
+	$(VENV)/bin/python train.py quickstart
+
+test: $(VENV)/installed-dev
+	$(VENV)/bin/python -m pytest -n 2 --quick-compile -m "not (compiler or peer or slow)" --ignore tests/parallel
+	JAX_NUM_CPU_DEVICES=8 $(VENV)/bin/python -m pytest -n 2 --quick-compile -m "not slow" tests/parallel
+
+lint: $(VENV)/installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/installed: pyproject.toml requirements.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("pe_jax needs Python 3.11 or later: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@

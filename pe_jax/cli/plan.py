@@ -1,0 +1,46 @@
+"""Compiles a config's training step with the real compiler, for chips that this machine need not have."""
+
+import argparse
+
+import jax
+
+from pe_jax.cli import common
+from pe_jax.console import stdout
+from pe_jax.models import sharding
+from pe_jax.training import planning
+
+_LARGEST = 8  # collectives in the table; the JSON has them all
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_config(parser)
+    parser.add_argument(
+        "--topology", required=True, help="a TPU slice such as v5e:16x16, v6e:8x8 or v5p:4x4x4, or h100:N"
+    )
+    common.add_json(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    config = common.single_config(arguments)
+    jax.config.update("jax_platforms", "cpu")  # so that the accelerator's library does not look for a chip
+    report = planning.plan(config, arguments.topology)
+    if arguments.json:
+        common.print_json(report)
+        return
+
+    needed = (
+        "too much" if report["memory_per_chip"] is None else f"{report['memory_per_chip'] / 2**30:.2f} GiB"
+    )
+    facts = {
+        "chips": f"{report['chips']} x {report['chip']}, as {sharding.describe(report['mesh'])}",
+        "parameters": f"{report['parameters']:,}",
+        "a step": f"{report['tokens_per_step']:,} tokens, {report['flops_per_step']:.3g} model FLOPs",
+        "attention": "; ".join(report["attention"]),
+        "memory a chip": f"{needed} of {report['memory_limit'] / 2**30:.0f} GiB",
+        "fits": "yes" if report["fits"] else "no: try model.remat=true, train.accumulate or more chips",
+    }
+    for name, fact in facts.items():
+        stdout.print(f"{name:<15}{fact}")
+    if rows := [row | {"MiB": row["bytes"] / 2**20} for row in report["collectives"]]:
+        title = f"\nThe largest of {sum(row['count'] for row in rows)} arrays in collectives"
+        common.print_table(rows[:_LARGEST], {"kind": "", "array": "", "MiB": ".1f", "count": "d"}, title)

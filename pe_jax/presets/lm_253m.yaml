@@ -1,0 +1,24 @@
+# The PoPE paper's 253M language model (arXiv 2509.10534), for OpenWebText. Set data.path.
+# Ours, where the paper is silent: cosine decay, beta1, GELU, the initial weights, bfloat16 and the mesh.
+data:
+  tokenizer: hf:openai-community/gpt2
+  vocab_size: 50257
+  hold_out_every: 2000
+model:
+  encoding: pope
+  layers: 16
+  width: 1024
+  heads: 16
+  dtype: bfloat16
+train:
+  steps: 100000
+  batch_size: 64
+  length: 1024
+  learning_rate: 6e-4
+  warmup_steps: 1000
+  checkpoint_every: 1000
+eval:
+  every: 5000
+  tokens: 64k
+mesh:
+  fsdp: -1

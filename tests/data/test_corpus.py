@@ -1,0 +1,93 @@
+import gzip
+import json
+
+import pytest
+from etils import epath
+
+from pe_jax.data import corpus, text
+from pe_jax.errors import UserError
+
+TEXT = "Café “noir”\n\n  naïve\tend\n"
+
+
+def read(path, field="text"):
+    return ["".join(document) for document in corpus.documents(corpus.files(str(path)), field)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_however_it_was_saved(tmp_path, encoding, newline, pack):
+    (tmp_path / "a.txt").write_bytes(pack(TEXT.replace("\n", newline).encode(encoding)))
+    assert read(tmp_path / "a.txt") == [TEXT]
+
+
+def test_one_latin_1_line_does_not_garble_the_rest(tmp_path):
+    (tmp_path / "a").write_bytes("é\n".encode() + "É» è\n".encode("latin-1") + "中".encode())
+    assert read(tmp_path / "a") == ["é\nÉ» è\n中"]
+
+
+def test_long_texts_and_long_lines_lose_nothing(tmp_path):
+    long = "é" * 300_001 + "\n" + "line\n" * 50_000 + "tail"
+    (tmp_path / "a.txt").write_text(long)
+    (tmp_path / "b.jsonl").write_text(json.dumps({"text": long}))
+    assert read(tmp_path) == [long, long]
+
+
+def test_folders_globs_and_stray_files(tmp_path):
+    for name in ("b é.TXT", "sub/a[1].txt", "Thumbs.db", ".git/config", "empty.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(" \n" if name == "empty.txt" else name)
+    (tmp_path / "c.JSONL.GZ").write_bytes(gzip.compress('{"text": "x\u2028y"}\r\n\r\n{"text": "z"}'.encode()))
+    assert read(tmp_path) == ["b é.TXT", "x\u2028y", "z", "sub/a[1].txt"]
+    assert read(tmp_path / "**/*.txt") == read(tmp_path / "sub/a[1].txt") == ["sub/a[1].txt"]
+
+
+def test_zstd_and_parquet(tmp_path):
+    zstd, arrow = pytest.importorskip("backports.zstd"), pytest.importorskip("pyarrow")
+    frames = [zstd.compress(json.dumps({"body": word}).encode() + b"\n") for word in ("one", "two")]
+    (tmp_path / "a.jsonl.zst").write_bytes(b"".join(frames))
+    pytest.importorskip("pyarrow.parquet").write_table(
+        arrow.table({"body": ["é", "four"]}), tmp_path / "b.parquet"
+    )
+    assert read(tmp_path, "body") == ["one", "two", "é", "four"]
+    with pytest.raises(UserError, match=r"no column 'text'.*body"):
+        read(tmp_path / "b.parquet")
+    (tmp_path / "a.jsonl.zst").write_bytes(frames[0][:-3])
+    with pytest.raises(UserError, match="cannot read"):
+        read(tmp_path / "a.jsonl.zst")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', r"a.jsonl, line 3: not JSON"),
+        ("a.jsonl", b'{"body": "a"}', r"line 1: no 'text' field.*body"),
+        ("a.jsonl", b'{"text": null}', "must be text"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
+        ("a.jsonl", b"[" * 100_000, "line 1: not JSON"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png is not text"),
+        ("a.gz", gzip.compress(b"text" * 100)[:-9], "cannot read .*a.gz"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_damage_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("1342-0", "utf-8-sig"), ("3300-8", "latin-1"), ("345", "utf-8")]
+)
+def test_real_books(data_dir, name, encoding):
+    path = data_dir / "books" / f"{name}.txt.gz"
+    assert text.read(epath.Path(path)) == gzip.decompress(path.read_bytes()).decode(encoding).replace(
+        "\r\n", "\n"
+    )
+
+
+def test_the_default_corpus_is_the_standard_library():
+    files = corpus.files(None)
+    assert {"argparse.py", "typing.py"} <= {file.name for file in files}
+    assert 8e6 < sum(file.stat().length for file in files) < 16e6

@@ -1,0 +1,71 @@
+"""One suite for every encoding: its formula against the oracle, and the contract."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pe_jax as pe
+from pe_jax.encodings import ENCODINGS
+from pe_jax.encodings.parse import parse
+from pe_jax.kernels import contract
+from tests import oracle
+
+VARIANTS = [
+    "rope(layout=interleaved, base=500)",
+    "rope(fraction=0.5)",
+    "rope(layout=interleaved, fraction=0.5)",
+    "pope(phase_init=uniform, base=500)",
+    "t5(num_buckets=8, max_distance=20)",
+    "kerple(form=power)",
+    "xpos(scale_base=16, base=500, centre=100)",
+    "fire(threshold=40, hidden=5)",
+    "shaw(left=9, right=4)",
+]
+
+
+@pytest.mark.parametrize("name", [*ENCODINGS, *VARIANTS])
+def test_matches_its_formula(name, strict):
+    encoding, rng = parse(name), np.random.default_rng(0)
+    causal = encoding.causal_only or name in ("pope", "t5")
+    shapes = (1, 13, 7), (1, 13, 6, 12), (1, 13, 2, 12), (1, 13, 2, 5)
+    x, q, k, v = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    positions = np.cumsum(rng.integers(1, 25, (1, 13), np.int32), axis=1, dtype=np.int32)
+    params = encoding.init(jax.random.key(0), num_heads=6, head_dim=12, model_dim=7)
+    params = jax.tree.map(lambda p: np.asarray(p) + 0.5 * rng.standard_normal(p.shape, np.float32), params)
+
+    @jax.jit
+    def attend(params, x, q, k, v):
+        side, kv_side, _ = encoding.prepare(params, pe.Layer(x, q, k, v, positions))
+        options = {"positions": positions, "side": side, "kv_side": kv_side, "is_causal": causal}
+        return pe.attention(q, k, v, encoding=encoding, params=params, **options, implementation="reference")
+
+    expected = oracle.attention(encoding, params, x[0], q[0], k[0], v[0], positions[0], causal=causal)
+    np.testing.assert_allclose(attend(params, x, q, k, v)[0], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", [*ENCODINGS, "learned+t5+fox+pope"])
+def test_keeps_the_contract(name):
+    assert contract.violations(parse(name)) == []
+
+
+@dataclasses.dataclass(frozen=True)
+class Broken(pe.Encoding):
+    """Has a parameter that it ignores, looks ahead, forgets its carry and depends on absolute position."""
+
+    def init(self, key, **sizes):
+        return {"unused": jnp.ones(3)}
+
+    def prepare(self, params, layer, carry=None):
+        return pe.Prepared({}, {"later": jnp.cumsum(layer.x[:, ::-1, :1], axis=1)[:, ::-1]})
+
+    def score(self, params, logits, rows, cols, context):
+        return logits + jnp.sin(5 * cols.side["later"]) + (cols.positions % 3 == 0)
+
+
+def test_the_contract_names_each_fault():
+    found = " | ".join(contract.violations(Broken()))
+    for fault in ("unused", "later tokens", "shift_invariant", "two chunks"):
+        assert fault in found

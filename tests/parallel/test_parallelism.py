@@ -1,0 +1,133 @@
+"""Each kind of parallelism gives what one device gives. Run with JAX_NUM_CPU_DEVICES=8."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import pe_jax as pe
+from pe_jax.encodings import ENCODINGS
+from pe_jax.errors import UserError
+from pe_jax.kernels import parity
+from pe_jax.models import sharding, weights
+from pe_jax.models.sharding import MeshConfig
+from pe_jax.training import loading, planning
+from pe_jax.training.step import Program
+
+pytestmark = pytest.mark.skipif(jax.device_count() != 8, reason="needs JAX_NUM_CPU_DEVICES=8")
+
+MESHES = {
+    "data": MeshConfig(data=8),
+    "fsdp": MeshConfig(fsdp=8),
+    "tensor": MeshConfig(tensor=8),
+    "context": MeshConfig(context=8),
+    "mix": MeshConfig(fsdp=2, context=2, tensor=2),
+}
+SHAPE = (
+    "model.layers=1",
+    "model.width=32",
+    "model.heads=16",
+    "model.kv_heads=8",
+    "model.head_dim=4",
+    "train.length=48",
+)
+QUICK = {("learned", "data"), ("pope", "fsdp"), ("alibi", "tensor"), ("fox", "context")}
+
+
+def program(mesh, *settings):
+    (config,) = loading.load([*SHAPE, "train.batch_size=8", "data.tokenizer=bytes", *settings]).runs
+    return Program(config, config.make_task(), mesh)
+
+
+@functools.cache
+def loss_and_gradients(encoding, kind):
+    mesh = sharding.make_mesh(MESHES[kind]) if kind else sharding.make_mesh(MeshConfig(), jax.devices()[:1])
+    run, rng = program(mesh, f"model.encoding={encoding}", "model.dropout=0.1"), np.random.default_rng(0)
+    values = {name: 0.4 * rng.standard_normal(x.shape, np.float32) for name, x in run.state.weights.items()}
+    batch = {name: rng.integers(0, 257, (8, 48), np.int32) for name in ("tokens", "targets")}
+    batch["segment_ids"] = 1 + np.cumsum(rng.random((8, 48)) < 0.06, axis=1, dtype=np.int32)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(
+            (values, batch), jax.tree.map(lambda x: x.sharding, (run.state.weights, run.batch))
+        )
+        return weights.split(jax.device_get(jax.jit(run._gradients)(*placed, jax.random.key(0))))[1]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "kind"),
+    [
+        pytest.param(
+            encoding, kind, marks=() if kind == "mix" or (encoding, kind) in QUICK else pytest.mark.slow
+        )
+        for encoding in ENCODINGS
+        for kind in MESHES
+    ],
+)
+def test_one_devices_loss_and_gradients(encoding, kind):
+    expected = loss_and_gradients(encoding, None)
+    for name, got in loss_and_gradients(encoding, kind).items():
+        np.testing.assert_allclose(
+            got, expected[name], atol=1e-4 * np.abs(expected[name]).max(), err_msg=name
+        )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        parity.Case(length=101, heads=4, kv_heads=2, is_causal=False, window=30, return_lse=True),
+        parity.Case(length=64, heads=4, kv_heads=2, window=9, scattered=True, offsets=True, packed=True),
+        parity.Case(length=3, kv_length=40, batch=3, heads=6, kv_heads=3),
+    ],
+)
+def test_attention_spreads_itself_over_an_active_mesh(case):
+    encoding = pe.Compose(pe.ALiBi(), pe.T5Bias(), pe.PoPE())
+    expected = parity._results(encoding, "reference", case, False)
+    with jax.set_mesh(sharding.make_mesh(MeshConfig(context=4, tensor=2))):
+        found = parity._results(encoding, "xla", case, False)
+    for name, want in expected.items():
+        np.testing.assert_allclose(found[name], want, atol=1e-4 * max(np.abs(want).max(), 1), err_msg=name)
+
+
+@pytest.mark.parametrize("style", ["explicit axes", "shard_map"])
+def test_attention_in_someone_elses_sharded_code(style):
+    q = np.random.default_rng(0).standard_normal((2, 600, 4, 8), np.float32)
+    encoding = pe.Compose(pe.ALiBi(), pe.T5Bias(), pe.RoPE())
+    params = encoding.init(jax.random.key(0), num_heads=4, head_dim=8)
+
+    def attend(q, params, **options):
+        return pe.attention(q, q, q, encoding=encoding, params=params, is_causal=True, **options)
+
+    def gradients(attend, q):
+        return jax.tree.leaves(
+            jax.jit(jax.grad(lambda *x: jax.numpy.sin(attend(*x)).sum(), (0, 1)))(q, params)
+        )
+
+    expected = gradients(functools.partial(attend, implementation="reference"), q)
+    with jax.set_mesh(jax.make_mesh((2, 2, 2), ("x", "y", "z"), (jax.sharding.AxisType.Explicit,) * 3)):
+        if style == "explicit axes":
+            found = gradients(attend, jax.device_put(q, jax.P("x", "y", "z")))
+        else:
+            mapped = jax.shard_map(attend, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
+            found = gradients(mapped, jax.device_put(q, jax.P("x")))
+    for got, want in zip(found, expected, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
+
+
+def test_no_device_gathers_a_whole_sequence_or_holds_whole_weights():
+    run = program(sharding.make_mesh(MESHES["mix"]), "train.length=1408", "model.remat=true")
+    moved = planning.collectives(run.lower()[0].compile().as_text())
+    assert {"all-gather", "collective-permute"} <= {row["kind"] for row in moved}
+    assert not [row for row in moved if re.match(r"f32\[(\d+,)*1408\b", row["array"])]
+    for name, x in weights.split(run.state)[1].items():
+        if weights.is_matrix(name):
+            assert np.prod(x.sharding.shard_shape(x.shape)) == x.size / 4, name
+
+
+def test_a_mesh_that_does_not_divide_the_work_is_refused():
+    with pytest.raises(UserError, match=r"KV heads is 4, which mesh.tensor = 8 does not divide"):
+        program(sharding.make_mesh(MESHES["tensor"]), "model.kv_heads=4")
+    with pytest.raises(UserError, match="needs 6 devices, and there are 8"):
+        sharding.make_mesh(dataclasses.replace(MESHES["mix"], fsdp=3, context=1))

@@ -1,0 +1,54 @@
+import json
+import re
+
+import pytest
+
+from pe_jax.kernels.tpu import topology
+from pe_jax.training import planning
+from tests import processes
+
+needs_libtpu = pytest.mark.skipif(not topology.has_compiler(), reason="needs jax[tpu]")
+
+
+def plan(*arguments):
+    return json.loads(processes.finish(processes.start("plan", *arguments, "--json"))[0])
+
+
+def test_collectives_are_read_from_a_compiled_program():
+    program = """
+      %a = bf16[8,128]{1,0:T(8,128)(2,1)} all-gather(%x), channel_id=1, dimensions={0}
+      %a.1 = bf16[8,128]{1,0} all-gather(%y), channel_id=1, dimensions={0}
+      %b = (f32[4]{0}, f32[4]{0}, u32[], u32[]) collective-permute-start(%x), channel_id=2
+      %c = f32[4]{0} collective-permute-done(%b)
+      %d = (f32[], pred[3]{0}) all-reduce(%x, %y), channel_id=3
+    """
+    assert [tuple(row.values()) for row in planning.collectives(program)] == [
+        ("all-gather", "bf16[8,128]", 2048, 1),
+        ("collective-permute", "f32[4]", 16, 1),
+        ("all-reduce", "f32[]", 4, 1),
+        ("all-reduce", "pred[3]", 3, 1),
+    ]
+
+
+@needs_libtpu
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    ("preset", "parameters", "length"), [("lm_774m", 774e6, 1024), ("lm_128k", 1.17e9, 131_072)]
+)
+def test_a_pod_runs_the_kernels_and_gathers_no_whole_sequence(preset, parameters, length):
+    report = plan(preset, "data.path=/no/such/corpus", "--topology=v5e:16x16")
+    assert (report["fits"], report["chips"]) == (True, 256)
+    assert report["parameters"] == pytest.approx(parameters, rel=0.02)
+    assert report["kernels"] >= 2
+    assert report["attention"][0].startswith("tpu for PoPE")
+    gathered = [row["array"] for row in report["collectives"] if row["kind"] == "all-gather"]
+    assert gathered
+    assert not [array for array in gathered if re.match(rf"b?f\d+\[(\d+,)+{length},", array)]
+
+
+@needs_libtpu
+@pytest.mark.compiler
+def test_a_step_that_is_too_large_does_not_fit():
+    report = plan("model.width=8192", "model.heads=64", "model.layers=8", "--topology=v5e:2x2")
+    assert not report["fits"]
+    assert report["memory_per_chip"] > report["memory_limit"]

@@ -1,0 +1,106 @@
+import collections
+
+import jax
+import numpy as np
+import pytest
+
+from pe_jax.models import sharding
+from pe_jax.training import batches, loading, optimizer
+from pe_jax.training.config import TrainConfig
+from pe_jax.training.step import Program
+
+
+def program(tiny, *settings):
+    (config,) = loading.load([*tiny, *settings]).runs
+    return Program(config, config.make_task(), sharding.make_mesh(config.mesh))
+
+
+def text(program):
+    """The programs that start a run and that take a step."""
+    return jax.jit(program._new_state).lower().as_text() + program.lower()[0].as_text()
+
+
+def stream(program, steps):
+    with batches.stream(program.task, program.config.seed, program.batch, steps) as found:
+        return [jax.device_get(batch) for batch in found]
+
+
+def test_an_epoch_has_every_target_once_and_the_next_is_shuffled_anew(tiny):
+    single = program(tiny, "train.batch_size=1")
+    size, tokens = single.task.size("train"), single.task.dataset.splits["train"].tokens
+    windows = [tuple(batch["targets"][0]) for batch in stream(single, range(2 * size))]
+    expected = collections.Counter(map(tuple, np.reshape(tokens[1 : 1 + 16 * size], (size, 16))))
+    assert collections.Counter(windows[:size]) == collections.Counter(windows[size:]) == expected
+    assert windows[:size] != windows[size:]
+
+
+def test_batches_depend_on_the_seed_and_the_step_alone(tiny):
+    whole = stream(program(tiny), range(12))  # several epochs
+    for start in range(1, 12):
+        np.testing.assert_equal(
+            stream(program(tiny, "model.encoding=alibi"), range(start, start + 1)), [whole[start]]
+        )
+    assert not np.array_equal(stream(program(tiny, "seed=1"), range(1))[0]["tokens"], whole[0]["tokens"])
+    for batch in whole:
+        np.testing.assert_array_equal(np.diff(batch["segment_ids"]), batch["tokens"][:, 1:] == 256)
+
+
+def test_accumulation_changes_nothing_and_phases_stay_in_range(tiny):
+    whole, parts = program(tiny), program(tiny, "train.accumulate=4")
+    initial, (batch,) = jax.device_get(whole.initial_state()), stream(whole, range(1))
+    (state, metrics), (other_state, other_metrics) = (
+        p.lower()[0].compile()(initial, batch, np.int32(0)) for p in (whole, parts)
+    )
+    np.testing.assert_allclose(jax.tree.leaves(other_metrics), jax.tree.leaves(metrics), rtol=1e-5)
+    for got, want in zip(*(jax.tree.leaves(s.optimizer) for s in (other_state, state)), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-7)
+    phase = state.weights["decoder.stacks.0.attention.encoding.phase"]
+    assert phase.min() < 0 == phase.max()
+
+
+def test_the_schedule_warms_up_and_decays():
+    rate = optimizer.schedule(TrainConfig(steps=110, warmup_steps=10, learning_rate=2.0, decay_to=0.1))
+    np.testing.assert_allclose([rate(step) for step in (0, 9, 10, 60, 110)], [0.2, 2, 2, 1.1, 0.2], rtol=1e-5)
+
+
+def test_weight_decay_spares_norms_and_encodings(tiny):
+    ones = {
+        name: np.ones(x.shape, np.float32)
+        for name, x in program(tiny, "model.encoding=learned+fox+t5").state.weights.items()
+    }
+    adamw = optimizer.make(TrainConfig())
+    updates, _ = jax.jit(adamw.update)(jax.tree.map(np.zeros_like, ones), adamw.init(ones), ones)
+    decayed = {name.split(".")[-2] for name, update in updates.items() if np.any(update)}
+    assert decayed == {"embed", "query", "key", "value", "out", "up", "down"}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("seed=1", "task.isolate_documents=false", "model.window=4", "model.kv_heads=1", "model.head_dim=4"),
+        *(
+            "model.mlp=swiglu",
+            "model.mlp_width=8",
+            "model.norm=layer",
+            "model.norm_epsilon=1e-3",
+            "model.bias=true",
+        ),
+        *("model.dropout=0.1", "model.remat=true", "model.attention=reference", "train.learning_rate=1"),
+        *(
+            "train.decay_to=0.5",
+            "train.beta1=0.5",
+            "train.beta2=0.5",
+            "train.weight_decay=0.5",
+            "train.clip=null",
+        ),
+    ],
+)
+def test_no_setting_is_ignored(tiny, setting, plain_program):
+    assert text(program(tiny, "model.encoding=nope", setting)) != plain_program
+
+
+@pytest.fixture(scope="module")
+def plain_program(tiny):
+    first, second = (text(program(tiny, "model.encoding=nope")) for _ in range(2))
+    assert first == second
+    return first
