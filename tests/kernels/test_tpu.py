@@ -57,15 +57,6 @@ class Everything(Encoding):
         return cap * jnp.tanh((logits + rows.side["vector"] @ cols.side["vector"].T) / cap)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _quick_compiles():
-    """These tests spend their time in XLA's CPU compiler, not in what it compiles."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def mismatches(encoding, **changes):
     return parity.mismatches(encoding, "tpu", dataclasses.replace(SMALL, **changes), interpret=True)
 

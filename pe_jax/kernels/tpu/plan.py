@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from pe_jax.kernels import chips, hooks, masks
 from pe_jax.kernels.call import Operands, Options
@@ -93,12 +93,21 @@ def lay_out(options: Options, operands: Operands) -> tuple[Plan, Inputs, Schedul
     operands = hooks.pad(operands, plan.block_q, plan.chunk)
     inputs, first_lag, _ = _tabulate(options, operands, (plan.block_q, plan.block_k), fused)
 
-    some, every = masks.blocks(options, operands, plan.block_q, plan.block_k)
-    unbroken = jnp.cumsum(~every & (jnp.cumsum(every, axis=-1) > 0), axis=-1) == 0
-    spans = jnp.stack([*masks.spans(some), *masks.spans(every & unbroken)], axis=-1)
+    spans = _spans(*masks.blocks(options, operands, plan.block_q, plan.block_k))
     if spans.nbytes + 2 * first_lag.nbytes > _SMEM:
         raise Unsupported(f"the schedule of {spans.size // 4} blocks of rows does not fit in scalar memory")
     return plan, inputs, Schedule(spans.ravel(), operands.shift, first_lag)
+
+
+def _spans(some: Bool[Array, "B rows cols"], every: Bool[Array, "B rows cols"]) -> Int[Array, "B rows 4"]:
+    """For each block of rows, the range that holds its visible tiles, and its first stretch of clear ones."""
+    tile = lax.broadcasted_iota(jnp.int32, some.shape, 2)
+
+    def first(found: Array) -> Array:
+        return jnp.where(found, tile, some.shape[2]).min(axis=2, keepdims=True)
+
+    stop, clear_start = jnp.where(some, tile + 1, 0).max(axis=2, keepdims=True), first(every)
+    return jnp.concatenate([first(some), stop, clear_start, first(~every & (tile > clear_start))], axis=2)
 
 
 def _choose(options: Options, operands: Operands) -> tuple[Plan, bool]:

@@ -31,8 +31,10 @@ def devices(name: str) -> list[jax.Device]:
     require(has_compiler(), "compiling for a TPU needs its compiler: pip install 'jax[tpu]'")
     for variable, value in _WITHOUT_A_CHIP.items():
         os.environ.setdefault(variable, value)
+    # A v4 chip's two cores act as one device in a real slice, but libtpu lists them apart unless asked.
+    config = {"chip_config_name": "megacore"} if name.startswith("v4:") else {}
     try:
-        return list(topologies.get_topology_desc(name, "tpu").devices)
+        return list(topologies.get_topology_desc(name, "tpu", **config).devices)
     except (RuntimeError, ValueError) as error:
         raise UserError(
             f"cannot load the TPU topology {name!r}, which should look like v5e:16x16 or v4:2x2x1: "

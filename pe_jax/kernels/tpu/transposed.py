@@ -35,6 +35,12 @@ _REDUCTIONS: dict[str, Callable[..., Array]] = {
     "reduce_min": jnp.min,
     "reduce_sum": jnp.sum,
 }
+# Mask registers have only the logical operations.
+_LOGIC: dict[str, Callable[..., Array]] = {
+    "eq": lambda a, b: ~(a ^ b),
+    "ne": lambda a, b: a ^ b,
+    "select_n": lambda which, a, b: (~which & a) | (which & b),
+}
 
 
 class Unsupported(Exception):
@@ -111,11 +117,15 @@ def _axis(atom: Any, axis: int) -> int:
 
 
 def _elementwise(eqn: Equation, shape: Shape, *inputs: Array) -> Array:
-    if eqn.primitive.name == "convert_element_type":
+    name = eqn.primitive.name
+    if name == "convert_element_type":
         return inputs[0].astype(eqn.params["new_dtype"])
-    if eqn.primitive.name == "pow":
-        inputs = tuple(x.astype(jnp.float32) for x in inputs)
-    return eqn.primitive.bind(*(_spread(x, shape) for x in inputs), **eqn.params)
+    inputs = tuple(_spread(x.astype(jnp.float32) if name == "pow" else x, shape) for x in inputs)
+    if inputs[-1].dtype != jnp.bool_ or name in ("and", "not", "or", "xor"):
+        return eqn.primitive.bind(*inputs, **eqn.params)
+    if name not in _LOGIC:
+        raise Unsupported(f"uses the operation {name!r} on booleans")
+    return _LOGIC[name](*inputs)
 
 
 def _broadcast(eqn: Equation, shape: Shape, x: Array) -> Array:

@@ -1,0 +1,108 @@
+"""The real TPU compiler accepts both kernels, within each chip's memories. No chip is needed."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pe_jax as pe
+from pe_jax.encodings import FIRE, KERPLE, FoX, XPos
+from pe_jax.encodings.base import Layer
+from pe_jax.encodings.compose import Compose
+from pe_jax.errors import UserError
+from pe_jax.kernels.tpu import topology
+
+pytestmark = [
+    pytest.mark.compiler,
+    pytest.mark.skipif(not topology.has_compiler(), reason="needs libtpu: pip install 'jax[tpu]'"),
+]
+
+SLICES = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2"}
+K = 1024
+
+
+def lower(
+    chip, encoding, length, *, kv_length=None, widths=(128, 128), dtype="bfloat16", given=(), **options
+):
+    """Both passes over four chips, each with a sequence. `given` names integer arguments to pass as well."""
+    mesh = jax.sharding.Mesh(topology.devices(SLICES[chip]), ("batch",))
+    kv_length, options = kv_length or length, {"is_causal": True, **options}
+
+    def like(*shape, dtype=dtype):
+        return jax.ShapeDtypeStruct((4, *shape), dtype, sharding=jax.NamedSharding(mesh, jax.P("batch")))
+
+    def attention(params, vectors, integers):
+        q, k, v = (x.transpose(0, 3, 1, 2) for x in vectors)
+        layer = Layer(k[:, :, 0], k, k, v, jnp.zeros(k.shape[:2], jnp.int32))
+        side, kv_side, _ = encoding.prepare(params, layer)
+        side = jax.tree.map(lambda x: x[:, -length:], side)
+        sides = {"params": params, "side": side, "kv_side": kv_side}
+        return pe.attention(q, k, v, encoding=encoding, **sides, **integers, **options)
+
+    def step(vectors, integers):
+        params = encoding.init(jax.random.key(0), num_heads=4, head_dim=widths[0], model_dim=widths[0])
+        out, pull_back = jax.vjp(lambda *inputs: attention(*inputs, integers), params, vectors)
+        return jax.tree.map(lambda x: x[None], pull_back(out))
+
+    # Tokens come last, as the kernels want them: XLA's copies from another layout are slow to compile.
+    vectors = like(4, widths[0], length), like(2, widths[0], kv_length), like(2, widths[1], kv_length)
+    integers = {name: like(*[length][: name != "offset"], dtype="int32") for name in given}
+    sharded = jax.shard_map(
+        step, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"), check_vma=False
+    )
+    with jax.set_mesh(mesh):
+        return jax.jit(sharded).lower(vectors, integers)
+
+
+def has_both_kernels(text):
+    return "pe_attention_forward" in text and "pe_attention_backward" in text
+
+
+@pytest.mark.parametrize(
+    ("chip", "encoding", "call"),
+    [
+        (
+            "v4",
+            Compose(pe.PoPE(), pe.T5Bias()),
+            {"length": 4 * K, "widths": (48, 48), "given": ["segment_ids"]},
+        ),
+        ("v4", KERPLE(), {"length": 128 * K}),
+        ("v4", pe.NoPE(), {"length": 4 * K, "widths": (256, 256), "dtype": "float32"}),
+        ("v5e", pe.RoPE(layout="interleaved", fraction=0.5), {"length": 1027, "widths": (80, 24)}),
+        ("v5e", Compose(XPos(), pe.ALiBi()), {"length": 1, "kv_length": 700, "given": ["offset"]}),
+        ("v5p", Compose(pe.RoPE(), FoX()), {"length": 2 * K, "widths": (96, 96), "window": 1000}),
+        ("v5p", KERPLE("power"), {"length": 127, "widths": (20, 12), "given": ["positions"]}),
+        ("v6e", Compose(pe.PoPE(), pe.T5Bias()), {"length": 2 * K, "is_causal": False, "return_lse": True}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_kernels_are_chosen_and_compile(chip, encoding, call):
+    assert has_both_kernels(lower(chip, encoding, **call).compile().as_text())
+
+
+def test_float32_compiles_at_the_highest_precision():
+    with jax.default_matmul_precision("highest"):
+        highest = lower("v5e", pe.NoPE(), 200, dtype="float32")
+    assert highest.as_text() != lower("v5e", pe.NoPE(), 200, dtype="float32").as_text()
+    assert has_both_kernels(highest.compile().as_text())
+
+
+def test_memory_is_linear_in_the_length():
+    def memory(length):
+        # Otherwise XLA keeps some of the shorter call's arrays in VMEM, where they are not counted.
+        compiled = lower("v5e", Compose(pe.RoPE(), pe.T5Bias()), length).compile({"xla_msa_enable": False})
+        assert has_both_kernels(compiled.as_text())
+        sizes = compiled.memory_analysis()
+        return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+
+    assert memory(128 * K) <= 4.5 * memory(32 * K)
+
+
+def test_a_refused_encoding_falls_to_xla():
+    assert "pe_attention" not in lower("v5e", FIRE(), 128).as_text()
+
+
+def test_topologies_load_by_name():
+    assert len(topology.devices("v4:2x2x1")) == len(topology.devices("v5p:2x2x1")) == 4
+    assert [device.device_kind for device in topology.devices("v5e:4x4")] == ["TPU v5 lite"] * 16
+    with pytest.raises(UserError, match="should look like"):
+        topology.devices("v5e:many")
