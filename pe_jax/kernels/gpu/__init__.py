@@ -14,7 +14,7 @@ from pe_jax.kernels import chips, compat, hooks
 from pe_jax.kernels.call import Operands, Options, Result
 from pe_jax.kernels.gpu import cards, lags, pairwise
 
-MIN_JAX = (0, 12)
+MIN_JAX = (0, 12, 1)
 
 _MAX_KEY_WIDTH, _MAX_VALUE_WIDTH = 256, 128
 _MAX_GRID = 65_535
@@ -24,7 +24,9 @@ _INTERPRETER_THREADS = 7  # three warpgroups, their callers and their copies; ea
 def refusal(options: Options, operands: Operands) -> str | None:
     """Why the kernels cannot serve the call, or None."""
     if jax.__version_info__ < MIN_JAX:
-        return f"it needs jax {MIN_JAX[0]}.{MIN_JAX[1]} or later (and so Python 3.12), not {jax.__version__}"
+        return (
+            f"it needs jax {'.'.join(map(str, MIN_JAX))} or later (and so Python 3.12), not {jax.__version__}"
+        )
     if reason := _interpreter_refusal() if options.interpret else _card_refusal():
         return reason
     if operands.q.dtype == jnp.float32:
