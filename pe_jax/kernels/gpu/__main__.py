@@ -8,12 +8,14 @@ import sys
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pe_jax as pe
 from pe_jax.errors import UserError
+from pe_jax.kernels import compat
 from pe_jax.kernels.gpu import listing, pipeline
 from pe_jax.kernels.parity import Case
+
+plgpu = compat.mosaic_gpu()
 
 ENCODINGS = pe.RoPE(), pe.PoPE(), pe.ALiBi(), pe.T5Bias(), pe.FoX(), pe.KERPLE()
 LENGTH = 2048

@@ -46,7 +46,8 @@ def _backward_rule(options: Options, hook: Hook | None, residuals: tuple, cotang
     def instantiate(x: Array | SymbolicZero) -> Array:
         return jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x
 
-    return (backward(options, hook, *residuals, tuple(map(instantiate, cotangents))),)
+    inputs, learned, results = residuals
+    return (backward(options, hook, inputs, learned, results, tuple(map(instantiate, cotangents))),)
 
 
 _flash.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)

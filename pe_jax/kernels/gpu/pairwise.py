@@ -122,7 +122,7 @@ def stage(options: Options, operands: Operands) -> tuple[Hook, Callable[[Operand
     return Hook(*traced), compute_terms
 
 
-def _like(x: Array, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+def _like(x: Array, shape: tuple[int, ...]) -> Any:
     return jax.ShapeDtypeStruct(shape, x.dtype)
 
 
@@ -191,7 +191,8 @@ def _obstacles(jaxpr: core.Jaxpr) -> Iterator[str]:
     if jaxpr.constvars:
         yield "a constant array"
     for eqn in jaxpr.eqns:
-        name, types = eqn.primitive.name, [var.aval for var in (*eqn.invars, *eqn.outvars)]
+        name = eqn.primitive.name
+        types: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
         if name in _CALLS:
             yield from _obstacles(eqn.params[_CALLS[name]].jaxpr)
         elif name not in OPERATIONS.keys() | _IDENTITIES or (name in _ONLY and types[0].dtype != _ONLY[name]):
@@ -207,7 +208,7 @@ def _replay(closed: core.ClosedJaxpr, inputs: list[Array], spread: Callable[[Arr
     values = dict(zip(closed.jaxpr.invars, inputs, strict=True))
 
     def read(atom: Any) -> Array:
-        return lax.full((), atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
+        return values[atom] if isinstance(atom, core.Var) else lax.full((), atom.val, atom.aval.dtype)
 
     for eqn in closed.jaxpr.eqns:
         name, operands = eqn.primitive.name, [read(atom) for atom in eqn.invars]

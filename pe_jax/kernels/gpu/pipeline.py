@@ -19,11 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Int, PyTree
 
-from pe_jax.kernels import masks
+from pe_jax.kernels import compat, masks
 from pe_jax.kernels.gpu import cards
+
+plgpu = compat.mosaic_gpu()
 
 OWN = 64  # a worker's tokens: the height of one wgmma
 WORKERS = 2
@@ -172,8 +173,8 @@ def launch(
     outputs, out_tree = jax.tree.flatten((results, extras))
 
     def kernel(*refs: Ref) -> None:
-        ranges, arrays = in_tree.unflatten(refs[: len(inputs)])
-        results, extras = out_tree.unflatten(refs[len(inputs) : -1])
+        ranges, arrays = jax.tree.unflatten(in_tree, refs[: len(inputs)])
+        results, extras = jax.tree.unflatten(out_tree, refs[len(inputs) : -1])
         batch, head, block, index = map(lax.axis_index, ("batch", "head", "block", "warpgroup"))
         block = blocks - 1 - block if last_first else block
         limits = [ranges[batch, block, i] for i in range(4)]
@@ -199,7 +200,8 @@ def launch(
         compiler_params=COMPILER_PARAMS,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )
-    results, extras = out_tree.unflatten(_isolated(call, outputs, inputs) if interpret else call(*inputs))
+    values = _isolated(call, outputs, inputs) if interpret else call(*inputs)
+    results, extras = jax.tree.unflatten(out_tree, values)
     return results | extras
 
 

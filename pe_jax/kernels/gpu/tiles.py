@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int, PyTree
 
-from pe_jax.kernels import masks
+from pe_jax.kernels import compat, masks
 from pe_jax.kernels.call import Operands, Options, Sequence
 from pe_jax.kernels.gpu import lags, pipeline
 from pe_jax.kernels.gpu.pairwise import Hook, Terms
 from pe_jax.kernels.gpu.pipeline import BLOCK, OWN, TILE, Arrays, Ref, Step, Worker
+
+plgpu = compat.mosaic_gpu()
 
 LOG2_E = math.log2(math.e)
 
@@ -32,7 +33,7 @@ class Inputs(NamedTuple):
     v: Float[Array, "B S H_kv D_v"]
     terms: Terms
     table: Float[Array, "H lags"] | None  # from `lags.table`
-    segments: tuple[Int[Array, "B T"], Int[Array, "B S"]] | tuple[None, None]
+    segments: tuple[Int[Array, "B T"] | None, Int[Array, "B S"] | None]
     shift: Int[Array, "B"]
 
 
