@@ -73,7 +73,7 @@ def _variables(atoms: Sequence[Any]) -> list[core.Var]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
-def _widens(eqn: core.JaxprEqn) -> bool:
+def _widens(eqn: Any) -> bool:
     """A broadcast is free in a kernel, and outside it would multiply what the kernel has to load."""
     return eqn.primitive.name == "broadcast_in_dim" and eqn.outvars[0].aval.size > eqn.invars[0].aval.size
 

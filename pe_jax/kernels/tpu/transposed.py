@@ -70,11 +70,11 @@ def _run(jaxpr: Any, inputs: Sequence[Array]) -> list[Array]:
     values = dict(zip(getattr(jaxpr, "jaxpr", jaxpr).invars, inputs, strict=True))
 
     def read(atom: Any) -> Array:
-        shape = shape_of(atom.aval.shape)
-        if atom.aval.dtype not in (jnp.float32, jnp.int32, jnp.bool_):
-            raise Unsupported(f"computes in {atom.aval.dtype}")
+        shape, dtype = shape_of(atom.aval.shape), atom.aval.dtype
+        if dtype not in (jnp.float32, jnp.int32, jnp.bool_):
+            raise Unsupported(f"computes in {dtype}")
         if isinstance(atom, core.Literal) and shape == (1, 1):
-            return jnp.full(shape, np.asarray(atom.val).item(), atom.aval.dtype)
+            return jnp.full(shape, np.asarray(atom.val).item(), dtype)
         if isinstance(atom, core.Literal) or atom not in values:
             raise Unsupported("holds a constant array inside a nested function")
         return turn(values[atom], shape)
