@@ -146,7 +146,7 @@ def _results(path: epath.Path, summaries: Summaries) -> Rows:
         by, measures = summaries[row["evaluation"]]
         kinds: dict[str, Any] = {"run": str, "settings": str, "scaling": str | None}
         kinds |= {key: int if key == "length" else str for key in by}
-        kinds |= {measure.key: int | float | None for measure in measures}
+        kinds |= {each.key: int | float | None for each in measures if each is measures[0] or each.key in row}
         for key, kind in kinds.items():
             require(key in row, f"{path}, row {number}: there is no {key!r}")
             require(isinstance(row[key], kind), f"{path}, row {number}: {key!r} cannot be {row[key]!r:.60}")

@@ -21,7 +21,7 @@ def length(rows: Rows) -> Figure:
     """Loss by context length, beside each run's control, and loss by position in the longest context."""
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    handles = []
+    handles: list[tuple[Any, str]] = []
     for name, group in itertools.groupby(rows, key=lambda row: row["run"]):
         run = list(group)
         lengths = [row["length"] for row in run]
@@ -77,7 +77,8 @@ def dots(rows: Rows, key: str | None, value: str, error: str, order: Sequence[st
     runs, lines = distinct(rows, "run"), distinct(rows, key or "run")
     height = 1.2 + len(lines) * max(0.2, 0.08 * len(runs)) + 0.22 * len(runs) * bool(key)
     figure = Figure(figsize=(9, height), layout="constrained")
-    axes, handles = figure.subplots(), []
+    axes = figure.subplots()
+    handles: list[Any] = []
     for number, run in enumerate(runs):
         own = [row for row in rows if row["run"] == run]
         nudge = 0.7 * ((number + 0.5) / len(runs) - 0.5) if key else 0
@@ -88,8 +89,8 @@ def dots(rows: Rows, key: str | None, value: str, error: str, order: Sequence[st
         handles.append(axes.errorbar(centres, places, xerr=errors, fmt="o", ms=4, lw=1, color=shade))
     labels = [literal(run) for run in runs]
     if chance := {lines.index(row[key or "run"]): row["chance"] for row in rows if "chance" in row}:
-        places = np.array(list(chance))
-        handles.append(axes.vlines(list(chance.values()), places - 0.5, places + 0.5, "grey", ":"))
+        middles = np.array(list(chance))
+        handles.append(axes.vlines(list(chance.values()), middles - 0.5, middles + 0.5, "grey", ":"))
         labels.append("chance")
     if key:
         figure.legend(handles, labels, loc="outside upper right", frameon=False)

@@ -1,10 +1,10 @@
 """Means with their uncertainty."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from scipy import special
 
 
@@ -21,9 +21,9 @@ def clustered_margin(sums: Float[np.ndarray, "groups"], counts: Float[np.ndarray
     return float(special.stdtrit(groups - 1, 0.975) * math.sqrt(variance))
 
 
-def accuracy(outcomes: Sequence[bool] | np.ndarray) -> dict[str, float | int | None]:
+def accuracy(outcomes: ArrayLike) -> dict[str, float | int | None]:
     """The share of items that are right, and its standard error, as the entries of a row."""
-    share, count = float(np.mean(outcomes)), len(outcomes)
+    share, count = float(np.asarray(outcomes).mean()), np.size(outcomes)
     error = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
     return {"accuracy": share, "standard_error": error, "items": count}
 

@@ -75,14 +75,15 @@ class Decoder(nnx.Module):
 
         def repeat(x: Hidden, layers: tuple[list[Block], Array, list[Any]]) -> tuple[Hidden, list[Any]]:
             after = []
-            for kind, *own in zip(self.pattern, *layers, strict=True):
+            for kind, block, number, cache in zip(self.pattern, *layers, strict=True):
                 run = functools.partial(layer, kind)
-                x, cache = (jax.checkpoint(run) if self.config.remat else run)(*own, x)
+                x, cache = (jax.checkpoint(run) if self.config.remat else run)(block, number, cache, x)
                 after.append(cache)
             return x, after
 
         numbers = jnp.arange(self.config.layers).reshape(-1, len(self.pattern))
-        layers = list(self.stacks), numbers, caches or [None] * len(self.pattern)
+        before: list[Any] = caches or [None] * len(self.pattern)
+        layers = list(self.stacks), numbers, before
         x, after = jax.lax.scan(repeat, x, layers, unroll=cpu.unrolls(self.config.layers))
         return self.norm(x), after
 

@@ -1,6 +1,7 @@
 """Next-token prediction on packed documents."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ class Language(Task):
     """
 
     Config = LanguageConfig
-    evaluations = ("length",)
+    evaluations: ClassVar[tuple[str, ...]] = ("length",)
 
     def size(self, split: str) -> int:
         count = len(self.dataset.splits[split].tokens)

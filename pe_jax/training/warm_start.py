@@ -79,7 +79,8 @@ def plan(program: Program) -> Callable[[], State]:
 
 def _places(model: Any) -> Places:
     """Each weight under a name that does not depend on how layers are stacked or encodings composed."""
-    pattern, places = model.decoder.pattern, {}
+    pattern = model.decoder.pattern
+    places: Places = {}
 
     def by_class(name: str, layer: int) -> str:
         before, found, rest = name.partition("encoding.")

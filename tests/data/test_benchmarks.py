@@ -104,7 +104,7 @@ def test_regions_join_into_a_sentence(tmp_path):
     [
         (blimp, [PAIR, "", "{"], "line 3: not valid JSON"),
         (blimp, [PAIR | {"sentence_bad": None}], "line 1: 'sentence_bad' must be text"),
-        (blimp, [[]], "expected an object"),
+        (blimp, [[PAIR, 5]], "record 2: expected an object"),
         (blimp, [], "is empty"),
         (blimp, ["[" * 100_000], "not valid JSON"),
         (lambada, [{"text": "alone"}], "line 1: a passage needs a context"),

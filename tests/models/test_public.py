@@ -158,7 +158,10 @@ def test_a_published_model_matches_transformers(name):
     with torch.no_grad():
         expected = theirs(torch.tensor(tokens[None]).long()).logits
         continued = theirs.generate(torch.tensor(tokens[None, :20]).long(), max_new_tokens=4, do_sample=False)
-    np.testing.assert_allclose(toys.logits(subject.model, tokens[None]), expected, atol=1e-3, rtol=0)
+    actual = torch.tensor(np.asarray(toys.logits(subject.model, tokens[None])))
+    if "gpt2" in name:  # whose logits, in transformers itself, are 8e-3 from their float64 values
+        actual, expected = actual.double().log_softmax(-1), expected.double().log_softmax(-1)
+    np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
     assert generate(subject.model, [tokens[:20]], 4) == continued[:, 20:].tolist()
     (scored,) = scoring.score(subject.model, [scoring.Request(tokens[:30], 25)])
     np.testing.assert_allclose(

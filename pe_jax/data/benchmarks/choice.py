@@ -40,7 +40,7 @@ def _benchmark(path: epath.Path) -> Benchmark:
     require(first, f"{path} is empty")
     if re.match(r"\s*1\s", first):
         kind, questions = "cbt", list(_cbt(path))
-    elif not first.lstrip().startswith("{"):
+    elif not first.lstrip().startswith(("{", "[")):
         raise UserError(
             f"{where}: expected JSON Lines of PIQA, ARC or HellaSwag, or the numbered lines of CBT"
         )

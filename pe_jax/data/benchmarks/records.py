@@ -59,7 +59,11 @@ def plain(path: epath.Path) -> epath.Path:
 
 
 def json_lines(path: epath.Path) -> list[Record]:
-    records = [Record(text.parse_json(line, where), where) for where, line in lines(path)]
+    """A record for each line, or for each member if the file was saved as one array."""
+    if next(lines(path), ("", ""))[1].lstrip().startswith("["):
+        records = [Record(each, f"{path}, record {n}") for n, each in enumerate(text.read_json(path), 1)]
+    else:
+        records = [Record(text.parse_json(line, where), where) for where, line in lines(path)]
     require(records, f"{path} is empty")
     return records
 

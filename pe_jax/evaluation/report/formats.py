@@ -44,7 +44,7 @@ class Section(NamedTuple):
 def markdown(sections: Sequence[Section], warnings: Sequence[str]) -> str:
     def escape(text: str) -> str:
         return re.sub(
-            r"([\\`*\[\]|#$~!@:]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", html.escape(_line(text), False)
+            r"([\\`*\[\]|#$~!@]|:(?=\S)|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", html.escape(_line(text), False)
         )
 
     def row(cells: Sequence[str]) -> str:

@@ -85,7 +85,9 @@ def overview(groups: Groups) -> Grid:
             )
             seeds = " ".join(map(str, sorted(run.seed for run in runs)))
             rows.append([name, seeds, f"{runs[0].parameters:,}", tokens, str(loss)])
-    return Grid("runs", ["group", "seeds", "parameters", "training tokens", "last batch's loss"], rows, 1)
+    return Grid(
+        "runs", ["group", "seed numbers", "parameters", "training tokens", "last batch's loss"], rows, 1
+    )
 
 
 def curves(groups: Groups) -> Table:
@@ -99,7 +101,7 @@ def tables(groups: Groups, summaries: Mapping[str, Summary]) -> list[Table]:
     found: dict[tuple[str, str], dict[str, dict[int, Rows]]] = {}
     for name, members in groups.items():
         for seed, member in enumerate(members):
-            for row in member.rows:
+            for row in sorted(member.rows, key=lambda row: row["scaling"] or ""):
                 variant = f"{name} + {row['scaling']}" if member.training and row["scaling"] else name
                 by_group = found.setdefault((row["evaluation"], row["settings"]), {})
                 by_group.setdefault(variant, {}).setdefault(seed, []).append(row)
@@ -109,4 +111,5 @@ def tables(groups: Groups, summaries: Mapping[str, Summary]) -> list[Table]:
         for (own, settings), by_group in found.items()
         if own == evaluation
         for table in summarise(own, settings, summary, {k: list(v.values()) for k, v in by_group.items()})
+        if table.estimates
     ]

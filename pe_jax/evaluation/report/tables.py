@@ -96,7 +96,7 @@ def summarise(
         samples = collections.defaultdict(list)
         for rows in seeds:
             own = collections.defaultdict(list)
-            for row in rows:
+            for row in (row for row in rows if metric.key in row):
                 own[tuple(row[key] for key in summary.by)].append(
                     math.nan if row[metric.key] is None else row[metric.key]
                 )
@@ -110,7 +110,7 @@ def summarise(
             settings,
             metric.title or metric.key.replace("_", " "),
             summary.by,
-            {group: estimates(metric, seeds) for group, seeds in groups.items()},
+            {group: found for group, seeds in groups.items() if (found := estimates(metric, seeds))},
         )
         for metric in summary.metrics
     ]
