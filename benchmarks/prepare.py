@@ -2,8 +2,7 @@
 
     python benchmarks/prepare.py --megabytes 100 1000
 
-The corpus is the standard library's source, repeated, as JSON Lines. Learning the tokenizer is a fixed cost,
-so it is timed apart, and the sized runs are given the result.
+The corpus is the standard library's source, repeated, as JSON Lines. Times include starting Python.
 """
 
 import argparse
@@ -29,8 +28,7 @@ def write_corpus(path: Path, megabytes: int) -> None:
             file.write(line)
 
 
-def prepare(label: str, *settings: str) -> str:
-    """Prints a row of the table, and returns the prepared set's folder."""
+def measure(label: str, *settings: str) -> None:
     start = time.perf_counter()
     command = [sys.executable, "-m", "pe_jax", "prepare", "--json", *settings]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
@@ -38,20 +36,25 @@ def prepare(label: str, *settings: str) -> str:
         _, _, usage = os.wait4(process.pid, 0)
     seconds, tokens = time.perf_counter() - start, sum(split["tokens"] for split in splits)
     print(f"| {label} | {tokens:,} | {seconds:.0f} | {usage.ru_maxrss / 1024:.0f} |", flush=True)
-    return splits[0]["path"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", nargs="+", type=int, default=[100, 1000])
-    print(f"{timing.cpu()}\n\n| Corpus | Tokens | Seconds | Peak MiB |\n|---|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as folder:
-        path, tokenizer = Path(folder, "corpus.jsonl"), None
-        settings = f"data.path={path}", f"data.cache_dir={folder}"
-        for megabytes in parser.parse_args().megabytes:
-            write_corpus(path, megabytes)
-            tokenizer = tokenizer or prepare(f"{megabytes} MB, learning the tokenizer", *settings)
-            prepare(f"{megabytes} MB", *settings, f"data.tokenizer={tokenizer}")
+    parser.add_argument("--tokenizer", default="sentencepiece", help="as for data.tokenizer")
+    arguments = parser.parse_args()
+    print(
+        f"{timing.cpu()}; {arguments.tokenizer}\n\n| Corpus | Tokens | Seconds | Peak MiB |\n|---|--:|--:|--:|"
+    )
+    for megabytes in arguments.megabytes:
+        with tempfile.TemporaryDirectory() as folder:
+            write_corpus(path := Path(folder, "corpus.jsonl"), megabytes)
+            settings = (
+                f"data.path={path}",
+                f"data.cache_dir={folder}",
+                f"data.tokenizer={arguments.tokenizer}",
+            )
+            measure(f"{megabytes} MB", *settings)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,12 @@ import argparse
 import json
 import logging
 import math
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 from rich import box
 from rich.table import Table
 
@@ -41,6 +44,10 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
 
 def connect(arguments: argparse.Namespace) -> None:
     hosts.connect(arguments.coordinator, arguments.hosts, arguments.host_index)
+    if jax.distributed.is_initialized():
+        # Collective libraries write notes to file descriptor 1, where they would spoil the JSON.
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)
     if not hosts.is_leader():
         logging.getLogger("pe_jax").setLevel(logging.ERROR)
 

@@ -1,4 +1,4 @@
-"""What XLA needs on a CPU to train at full speed. On an accelerator none of it applies."""
+"""What XLA needs on one CPU device to train at full speed. Elsewhere none of it applies."""
 
 import ctypes
 import platform
@@ -12,12 +12,12 @@ from pe_jax.kernels import chips
 
 
 def is_target() -> bool:
-    return chips.current().platform == "cpu"
+    return chips.current().platform == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
 
 
 def unrolls(layers: int) -> bool:
-    """A scan copies each layer's activations, which on one CPU costs more than compiling a few layers."""
-    return is_target() and layers <= 8 and jax.sharding.get_abstract_mesh().size <= 1
+    """A scan copies each layer's activations, which costs more than compiling a few layers."""
+    return is_target() and layers <= 8
 
 
 def keep_freed_memory() -> None:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 
+import numpy as np
 import pytest
 
 from pe_jax import storage
@@ -74,4 +75,4 @@ def test_a_save_that_fails_is_an_error_and_spares_the_last_checkpoint(settings, 
     _, errors = processes.finish(process, 1)
     assert "saving a checkpoint" in errors.splitlines()[-1]
     assert saved(folder) == 90
-    processes.assert_same_run(folder, unbroken)
+    np.testing.assert_equal(processes.final_weights(folder), processes.final_weights(unbroken))
