@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import pytest
 
@@ -33,10 +34,15 @@ def test_collectives_are_read_from_a_compiled_program():
 @needs_libtpu
 @pytest.mark.compiler
 @pytest.mark.parametrize(
-    ("preset", "parameters", "length"), [("lm_774m", 774e6, 1024), ("lm_128k", 1.17e9, 131_072)]
+    ("arguments", "parameters", "length"),
+    [
+        ("lm_774m", 774e6, 1024),
+        ("lm_128k model.width=256 model.heads=4 data.vocab_size=1024 train.length=32k", 19.9e6, 32_768),
+        pytest.param("lm_128k", 1.17e9, 131_072, marks=pytest.mark.slow),
+    ],
 )
-def test_a_pod_runs_the_kernels_and_gathers_no_whole_sequence(preset, parameters, length):
-    report = plan(preset, "data.path=/no/such/corpus", "--topology=v5e:16x16")
+def test_a_pod_runs_the_kernels_and_gathers_no_whole_sequence(arguments, parameters, length):
+    report = plan(*arguments.split(), "data.path=/no/such/corpus", "--topology=v5e:16x16")
     assert (report["fits"], report["chips"]) == (True, 256)
     assert report["parameters"] == pytest.approx(parameters, rel=0.02)
     assert report["kernels"] >= 2
@@ -52,3 +58,14 @@ def test_a_step_that_is_too_large_does_not_fit():
     report = plan("model.width=8192", "model.heads=64", "model.layers=8", "--topology=v5e:2x2")
     assert not report["fits"]
     assert report["memory_per_chip"] > report["memory_limit"]
+
+
+@pytest.mark.compiler
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+def test_the_step_compiles_for_eight_h100s():
+    pytest.importorskip("jax_cuda13_plugin")
+    settings = "model.width=256", "model.heads=4", "data.vocab_size=1024", "mesh.tensor=2", "mesh.context=2"
+    report = plan("lm_124m", *settings, "--topology=h100:8")
+    assert (report["fits"], report["chips"]) == (True, 8)
+    assert report["attention"][0].startswith("gpu for PoPE")
+    assert report["kernels"] >= 2

@@ -1,0 +1,30 @@
+"""The manual's code runs, its links lead somewhere, and it describes every config key."""
+
+import re
+
+import pytest
+
+from pe_jax import values
+from pe_jax.training.config import Config
+from tests.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/attention.md", "docs/encodings.md"])
+def test_the_examples_run(name):
+    scope = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)), scope)
+    assert scope["out"].shape == scope["v"].shape
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_every_key_is_described():
+    manual = "".join(page.read_text() for page in PAGES)
+    for key in values.keys(Config):
+        assert f"`{key}`" in manual or f"`.{key.rpartition('.')[2]}`" in manual, key
