@@ -79,6 +79,7 @@ def test_yarns_factor_reaches_the_logits_squared():
 def test_every_implementation_runs_a_scaling(implementation):
     encoding = pe.RoPE(fraction=0.5, scaling=S.YaRN(4, 32))
     case = parity.Case(length=128, batch=1, heads=2, kv_heads=1, head_dim=64)
+    case = dataclasses.replace(case, dtype="float16" if implementation == "gpu" else "float32")
     if reason := parity.refusal(pe.RoPE(), implementation, case, interpret=implementation != "xla"):
         pytest.skip(reason)
     assert not parity.mismatches(encoding, implementation, case, interpret=implementation != "xla")
