@@ -1,23 +1,17 @@
 """The Hopper kernels under Mosaic GPU's interpreter, which raises on a data race in every one of these."""
 
 import dataclasses
-import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src import xla_bridge
 
 import pe_jax as pe
 from pe_jax.encodings import ENCODINGS
 from pe_jax.kernels import arguments, gpu, parity, reference
 from pe_jax.kernels.call import MASKED
 from pe_jax.kernels.parity import Case
-
-# The interpreter blocks several threads of XLA's pool, whose size is fixed when the first array is made.
-if not xla_bridge.backends_are_initialized():
-    os.environ.setdefault("PJRT_NPROC", "8")
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < gpu.MIN_JAX, reason="Mosaic GPU needs a later jax")
 
