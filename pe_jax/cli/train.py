@@ -21,19 +21,18 @@ def main(arguments: argparse.Namespace) -> None:
     experiment = loading.load(arguments.settings)
     common.connect(arguments)
     cpu.keep_freed_memory()
-    trainers = [
-        Trainer(config) for config in experiment.runs
-    ]  # a mistake in any shows before the first trains
-    for trainer in trainers:
+    # All are made first, so that a mistake in any shows before the first one trains.
+    for trainer in [Trainer(config) for config in experiment.runs]:
         trainer.train()
-    if not hosts.is_leader():
-        return
+    if hosts.is_leader():
+        _compare(experiment)
 
-    results: dict[str, list] = {}
-    for config in experiment.runs:
-        for path in sorted(storage.path(config.run_dir).glob(f"{run.RESULTS}/*.json")):
-            results.setdefault(path.stem, []).extend(json.loads(path.read_text()))
-    for name in results.keys() & EVALUATIONS.keys():
-        importlib.import_module(f"pe_jax.cli.eval.{name}").show(
-            results[name], experiment.folder / f"{name}.png"
-        )
+
+def _compare(experiment: loading.Experiment) -> None:
+    """Shows the runs' final evaluations side by side."""
+    folders = [storage.path(config.run_dir) / run.RESULTS for config in experiment.runs]
+    for name in EVALUATIONS:
+        paths = [path for folder in folders if (path := folder / f"{name}.json").exists()]
+        if rows := [row for path in paths for row in json.loads(path.read_text())]:
+            view = importlib.import_module(f"pe_jax.cli.eval.{name}").VIEW
+            view.show(rows, experiment.folder / f"{name}.png")

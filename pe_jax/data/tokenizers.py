@@ -169,9 +169,7 @@ class HuggingFace(Tokenizer):
 
     @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
-        byte_level = "ByteLevel" in str(
-            self._spec.get("decoder")
-        )  # where one character of a piece is one byte
+        byte_level = "ByteLevel" in str(self._spec.get("decoder"))  # a character of a piece is then a byte
         special = {added["id"] for added in self._spec.get("added_tokens", []) if added["special"]}
 
         def length(token: int) -> int:

@@ -21,6 +21,7 @@ VIEW = subjects.View(
         "gain_margin": ".3f",
         "difference": "+.3f",
         "difference_margin": ".3f",
+        "perplexity": ".2f",
         "bits_per_byte": ".3f",
         "tokens": ",",
         "documents": ",",
@@ -29,7 +30,6 @@ VIEW = subjects.View(
     summary=Summary(("length",), (Metric("loss"), Metric("gain", "gain over the cut context"))),
     compare=length.compare,
 )
-show = VIEW.show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

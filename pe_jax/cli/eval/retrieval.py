@@ -32,7 +32,6 @@ VIEW = subjects.View(
         ),
     ),
 )
-show = VIEW.show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
