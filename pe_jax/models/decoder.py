@@ -82,7 +82,7 @@ class Decoder(nnx.Module):
             return x, after
 
         numbers = jnp.arange(self.config.layers).reshape(-1, len(self.pattern))
-        before: list[Any] = caches or [None] * len(self.pattern)
+        before: list[Any] = [None] * len(self.pattern) if caches is None else caches
         layers = list(self.stacks), numbers, before
         x, after = jax.lax.scan(repeat, x, layers, unroll=cpu.unrolls(self.config.layers))
         return self.norm(x), after

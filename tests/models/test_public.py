@@ -4,12 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from pe_jax.cli import main
 from pe_jax.errors import UserError
 from pe_jax.evaluation import scoring
 from pe_jax.models import sharding
 from pe_jax.models.generation import generate
 from pe_jax.models.public import PublicModel
-from pe_jax.training import sources
+from pe_jax.training import loading, sources, warm_start
+from pe_jax.training.loop import Trainer
 from tests import toys
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -58,6 +60,34 @@ def test_shards_of_bfloat16_land_in_the_right_places(tmp_path, tensors):
         key[1], tensors["model.layers.1.self_attn.k_proj.weight"].astype(np.float32).T
     )
     np.testing.assert_array_equal(model.unembed.embedding[:50], tensors["lm_head.weight"].astype(np.float32))
+
+
+def test_a_folder_stands_wherever_a_run_does(tmp_path, tensors, tiny, capsys):
+    pytest.importorskip("tokenizers")
+    words = {"type": "WordLevel", "vocab": {"<s>": 0, "?": 1, "tide": 2, "salt": 3}, "unk_token": "?"}
+    spec = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": words}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    safetensors.save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "text.txt").write_text("tide salt gull")
+
+    command = ["eval", "perplexity", str(tmp_path), f"--plot={tmp_path}/plot.svg", "--json"]
+    assert main(command) == 2
+    assert "give some with --data" in capsys.readouterr().err
+    assert main([*command, f"--data={tmp_path}/text.txt"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)
+    assert row["loss"] == pytest.approx(toys.losses(load(tmp_path), [0, 2, 3, 1]).mean(), rel=1e-4)
+
+    settings = [
+        f"init_from={tmp_path}",
+        tiny[0],
+        "train.length=8",
+        "eval.lengths=8",
+        f"run_dir={tmp_path}/new",
+    ]
+    state = warm_start.plan(Trainer(loading.load(settings).runs[0]).program)()
+    np.testing.assert_array_equal(
+        state.weights["unembed.embedding"][:50], tensors["lm_head.weight"].astype(np.float32)
+    )
 
 
 @pytest.mark.parametrize(
