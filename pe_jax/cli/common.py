@@ -66,9 +66,10 @@ def print_table(
     rows: Sequence[Mapping[str, Any]], columns: Mapping[str, str], title: str | None = None
 ) -> None:
     """Prints the keys in `columns`, each with its format. Text, whose format is "", goes to the left."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for key, spec in columns.items():
-        table.add_column(key.replace("_", " "), justify="right" if spec else "left")
+        heading = "+/-" if key.endswith("_margin") else key.replace("_", " ")
+        table.add_column(heading, justify="right" if spec else "left")
     for row in rows:
         table.add_row(
             *("-" if row.get(key) is None else format(row[key], spec) for key, spec in columns.items())

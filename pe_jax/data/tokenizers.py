@@ -181,6 +181,9 @@ class HuggingFace(Tokenizer):
         return np.array([length(token) for token in range(self.vocab_size)], np.int32)
 
 
+_KINDS: dict[str, type[Tokenizer]] = {".json": HuggingFace, ".model": SentencePiece, ".bytes": Bytes}
+
+
 def supplied(name: str) -> Tokenizer:
     """The tokenizer that `name` stands for: "bytes", `hf:NAME`, a file, or a folder that holds one."""
     if name == "bytes":
@@ -193,7 +196,7 @@ def supplied(name: str) -> Tokenizer:
             raise UserError(f"cannot fetch the tokenizer {name}: {str(error).splitlines()[0]}") from None
     path = storage.path(name)
     require(path.exists(), f"the tokenizer {name} is not sentencepiece, bytes, hf:NAME or an existing file")
-    kind = {".json": HuggingFace, ".bytes": Bytes}.get(path.suffix.lower(), SentencePiece)
+    kind = _KINDS.get(path.suffix.lower(), SentencePiece)
     tokenizer = stored(path) if path.is_dir() else _read(kind, path)
     if tokenizer.decode(tokenizer.encode(_PROBE)) != _PROBE:
         log.warning("The tokenizer %s changes some text, so bits per byte are approximate.", name)
@@ -202,7 +205,7 @@ def supplied(name: str) -> Tokenizer:
 
 def stored(folder: epath.Path) -> Tokenizer:
     """The tokenizer that was saved in `folder`."""
-    for kind in Tokenizer.__subclasses__():
+    for kind in _KINDS.values():
         if (folder / kind.filename).exists():
             return _read(kind, folder / kind.filename)
     raise UserError(f"{folder} holds no tokenizer")

@@ -45,9 +45,9 @@ class _Probe:
         layer = Layer(x, q, k, v, positions)
         return layer, self.encoding.prepare(params[1], layer, carry)
 
-    def attend(self, params: tuple, *qkv: Array, **options: Any) -> Array:
+    def attend(self, params: tuple, q: Array, k: Array, v: Array, **options: Any) -> Array:
         fixed: dict[str, Any] = {"encoding": self.encoding, "is_causal": True, "implementation": "reference"}
-        return attention(*qkv, params=params[1], **fixed, **options)
+        return attention(q, k, v, params=params[1], **fixed, **options)
 
     def _run(self, params: tuple, x: Array, positions: Array, segments: Array) -> Array:
         (_, q, k, v, _), (side, kv_side, _) = self.layer(params, x, positions)
