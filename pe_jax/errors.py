@@ -51,4 +51,7 @@ def optional(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f"this needs {module}, from the {extra!r} extra: pip install '.[{extra}]'") from error
+        fault = "" if module.startswith(error.name or "") else f" ({error})"
+        raise UserError(
+            f"this needs {module}, from the {extra!r} extra: pip install '.[{extra}]'{fault}"
+        ) from error

@@ -51,8 +51,12 @@ def logit(encoding, p, q, k, t, s, *, head, heads, causal, gates):
         options = encoding.base, encoding.layout, encoding.fraction
         return rotate(q, t, *options) @ rotate(k, s, *options) / math.sqrt(d)
     if name == "PoPE":
-        angles = (s - t) * encoding.base ** (-np.arange(d) / d) + np.clip(p["phase"][head], -2 * math.pi, 0)
-        return (softplus(q) * softplus(k) * np.cos(angles)).sum() / math.sqrt(d)
+        size = {"softplus": softplus, "relu": lambda x: np.maximum(x, 0), "identity": np.array}[
+            encoding.magnitude
+        ]
+        phase = np.clip(p["phase"][head], -2 * math.pi, 0) if encoding.phase else 0
+        angles = (s - t) * encoding.base ** (-np.arange(d) / d) + phase
+        return (size(q) * size(k) * np.cos(angles)).sum() / math.sqrt(d)
     if name == "ALiBi":
         return dot - alibi_slopes(heads)[head] * abs(lag)
     if name == "T5Bias":

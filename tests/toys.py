@@ -11,6 +11,7 @@ from pe_jax.models import weights
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.decoder import Decoder
 from pe_jax.models.language import LanguageModel
+from pe_jax.training import loading
 
 VOCAB = Bytes.vocab_size
 WIDEST = 64  # the longest input of `log_probabilities`
@@ -28,6 +29,10 @@ def model(*, spread=0.4, length=WIDEST, **options):
     return structure.merge(
         {n: jnp.asarray(spread * rng.standard_normal(x.shape, np.float32)) for n, x in shapes.items()}
     )
+
+
+def task(*settings):
+    return loading.load([str(setting) for setting in settings]).runs[0].make_task()
 
 
 def subject(of=None, *, train_length=16, name="toy"):

@@ -4,9 +4,9 @@ import contextlib
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -19,6 +19,14 @@ FORMAT = 1
 MANIFEST = "dataset.json"
 
 _OFFSETS = np.dtype("<i8")
+
+
+class Piece(NamedTuple):
+    """Some tokens for a split, so that a long document need not fit in memory."""
+
+    split: str
+    opens_document: bool  # or else it continues the one before
+    tokens: np.ndarray
 
 
 class Split:
@@ -73,6 +81,14 @@ class Writer:
         for name, dtype in self._columns.items():
             self._append(f"{split}.{name}", columns[name].astype(dtype))
         self.sizes[split]["tokens"] += len(columns["tokens"])
+
+    def add_pieces(self, pieces: Iterable[Piece], separator: int) -> None:
+        """Makes a record of each document, with the separator first."""
+        for split, opens_document, tokens in pieces:
+            if opens_document:
+                self.start_record(split)
+                self.extend_record(split, tokens=np.array([separator]))
+            self.extend_record(split, tokens=tokens)
 
     def finish(self) -> dict[str, Any]:
         """Ends each split's last record, and returns the manifest."""

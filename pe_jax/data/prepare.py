@@ -1,23 +1,17 @@
 """Tokenises a corpus once, in bounded memory, into a cached `Dataset`."""
 
 import dataclasses
-import hashlib
 import itertools
-import logging
 import random
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
-import numpy as np
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import corpus, dataset, tokenizers
+from pe_jax.data import cache, corpus, dataset, tokenizers
 from pe_jax.data.dataset import Dataset
 from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.errors import require, require_positive
-
-log = logging.getLogger(__name__)
 
 _DEFAULT_VOCAB_SIZE = 1024
 _BATCH = 1 << 22  # characters that are tokenised at once
@@ -43,12 +37,17 @@ class DataConfig:
         require(self.hold_out_every >= 2, f"data.hold_out_every must be 2 or more, not {self.hold_out_every}")
         require(self.path != "", "data.path is empty; leave it out to train on Python's standard library")
 
+    def require_unset(self, reason: str, *keys: str) -> None:
+        """Raises if one of `keys`, which would have no effect, was given a value."""
+        for key in keys:
+            require(getattr(self, key) == getattr(DataConfig, key), f"data.{key} cannot apply: {reason}")
+
 
 def vocab_size(config: DataConfig) -> int:
     """The size of the vocabulary, found without reading the corpus."""
     if config.vocab_size is not None:
         return config.vocab_size
-    if _is_prepared(config.path):
+    if is_prepared(config.path):
         return prepare(config).tokenizer.vocab_size
     if config.tokenizer == "sentencepiece":
         return _DEFAULT_VOCAB_SIZE
@@ -57,12 +56,11 @@ def vocab_size(config: DataConfig) -> int:
 
 def prepare(config: DataConfig) -> Dataset:
     """The corpus as the splits "train" and "validation". The work is done only if the cache lacks it."""
-    if config.path is not None and _is_prepared(config.path):
-        for key in ("validation_path", "hold_out_every", "text_field", "tokenizer"):
-            unset = getattr(config, key) == getattr(DataConfig, key)
-            require(unset, f"data.{key} cannot apply: {config.path} is prepared already")
+    if config.path is not None and is_prepared(config.path):
+        keys = "validation_path", "hold_out_every", "text_field", "tokenizer"
+        config.require_unset(f"{config.path} is prepared already", *keys)
         prepared = Dataset(storage.path(config.path))
-        _check_vocab_size(config, prepared.tokenizer)
+        check_vocab_size(config, prepared.tokenizer)
         return prepared
 
     files = corpus.files(config.path)
@@ -76,7 +74,7 @@ def prepare(config: DataConfig) -> Dataset:
 
     if config.tokenizer != "sentencepiece":
         tokenizer = tokenizers.supplied(config.tokenizer)
-        _check_vocab_size(config, tokenizer)
+        check_vocab_size(config, tokenizer)
         return _cached(config, (files, held_out), tokenizer.content, lambda: tokenizer, documents)
 
     def learn() -> Tokenizer:
@@ -87,7 +85,7 @@ def prepare(config: DataConfig) -> Dataset:
 
 def prepare_held_out(config: DataConfig, tokenizer: Tokenizer) -> Dataset:
     """The whole corpus as the split "validation", to evaluate a model that has this tokenizer."""
-    if _is_prepared(config.path):
+    if is_prepared(config.path):
         prepared = Dataset(storage.path(config.path or ""))
         same = prepared.tokenizer.content == tokenizer.content
         require(same, f"{config.path} was prepared with another tokenizer than the model's")
@@ -96,11 +94,11 @@ def prepare_held_out(config: DataConfig, tokenizer: Tokenizer) -> Dataset:
     return _cached(config, ([], files), tokenizer.content, lambda: tokenizer, lambda: _label(config, files))
 
 
-def _is_prepared(path: str | None) -> bool:
+def is_prepared(path: str | None) -> bool:
     return path is not None and dataset.exists(storage.path(path))
 
 
-def _check_vocab_size(config: DataConfig, tokenizer: Tokenizer) -> None:
+def check_vocab_size(config: DataConfig, tokenizer: Tokenizer) -> None:
     require(
         config.vocab_size in (None, tokenizer.vocab_size),
         f"data.vocab_size is {config.vocab_size}, but the tokenizer has {tokenizer.vocab_size} tokens",
@@ -114,24 +112,14 @@ def _cached(
     make_tokenizer: Callable[[], Tokenizer],
     documents: Callable[[], Labelled],
 ) -> Dataset:
-    stamps = [[_stamp(file) for file in files] for files in sources]
-    recipe = dataset.FORMAT, stamps, config.hold_out_every, config.text_field, tokenizer_identity
-    cache = storage.path(config.cache_dir or storage.cache() / "data")
-    folder = cache / hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
-    if not dataset.exists(folder):
-        log.info("Tokenising %s into %s", config.path or "Python's standard library", folder)
-        tokenizer = make_tokenizer()
-        with dataset.create(folder, tokenizer) as writer:
-            _write(writer, tokenizer, documents())
-    return Dataset(folder)
-
-
-def _stamp(file: epath.Path) -> tuple:
-    """What changes when a file does."""
-    if not storage.is_local(file):
-        return str(file), file.stat().length, file.stat().mtime
-    status = Path(file).stat()
-    return str(file.resolve()), status.st_size, status.st_mtime_ns
+    return cache.get(
+        config.cache_dir,
+        config.path or "Python's standard library",
+        [*sources[0], *sources[1]],
+        (len(sources[0]), config.hold_out_every, config.text_field, tokenizer_identity),
+        make_tokenizer,
+        lambda writer, tokenizer: _write(writer, tokenizer, documents()),
+    )
 
 
 def _label(config: DataConfig, files: list[epath.Path], split: str = "validation") -> Labelled:
@@ -185,14 +173,10 @@ def _write(writer: dataset.Writer, tokenizer: Tokenizer, documents: Labelled) ->
     pieces = (
         (split, index == 0, piece) for split, document in documents for index, piece in enumerate(document)
     )
-    separator = np.array([tokenizer.separator])
     for batch in _batches(pieces):
-        encoded = tokenizer.encode_batch([piece for _, _, piece in batch])
-        for (split, is_first, _), tokens in zip(batch, encoded, strict=True):
-            if is_first:
-                writer.start_record(split)
-                writer.extend_record(split, tokens=separator)
-            writer.extend_record(split, tokens=tokens)
+        splits, openings, texts = zip(*batch, strict=True)
+        encoded = tokenizer.encode_batch(list(texts))
+        writer.add_pieces(map(dataset.Piece, splits, openings, encoded), tokenizer.separator)
 
 
 def _batches(pieces: Iterator[tuple[str, bool, str]]) -> Iterator[list[tuple[str, bool, str]]]:

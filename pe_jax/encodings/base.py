@@ -157,8 +157,9 @@ def check_length(encoding: Encoding, length: int) -> None:
 def check_positions(encoding: Encoding, positions: Int[Array, "..."]) -> None:
     """Raises if a position is out of the encoding's range. Under `jax.jit` their values are not known."""
     if encoding.max_length is not None and not isinstance(positions, jax.core.Tracer):
-        require(np.min(positions) >= 0, f"{encoding} has no negative positions; got {np.min(positions)}")
-        check_length(encoding, int(np.max(positions)) + 1)
+        known = np.asarray(positions)  # inside a trace, even a known array's own minimum would be traced
+        require(known.min() >= 0, f"{encoding} has no negative positions; got {known.min()}")
+        check_length(encoding, int(known.max()) + 1)
 
 
 def clamp(x: Array, low: float | None, high: float | None) -> Array:

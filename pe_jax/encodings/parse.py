@@ -29,7 +29,7 @@ def parse(text: str) -> Encoding:
     """The encoding that `text` describes. If it names a Python file, that file is imported.
 
     >>> parse("PoPE(base=5e5, phase_init=uniform)")
-    PoPE(base=500000.0, phase_init='uniform')
+    PoPE(base=500000.0, phase_init='uniform', magnitude='softplus', phase=True)
     """
     parts = [_build(part) for part in _parts(text)]
     return parts[0] if len(parts) == 1 else Compose(*parts)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,11 @@ from pe_jax.encodings.base import Context, Encoding, Params, clamp
 from pe_jax.errors import require, require_choice
 
 _MIN_PHASE = -2 * math.pi
+_MAGNITUDES: dict[str, Callable[[Array], Array]] = {
+    "softplus": jax.nn.softplus,
+    "relu": lambda x: jnp.where(x > 0, x, 0.0),
+    "identity": lambda x: x,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,31 +35,39 @@ class PoPE(Encoding):
     Attributes:
         base: The slowest frequency is nearly 1 / base.
         phase_init: "zeros", which the paper finds extrapolates best, or "uniform" over the clamp's range.
+        magnitude: "softplus", or the paper's ablations "relu" and "identity".
+        phase: Whether there are phases. Without them, another ablation, there are no parameters.
     """
 
     base: float = 10_000.0
     phase_init: str = "zeros"
+    magnitude: str = "softplus"
+    phase: bool = True
 
     def __post_init__(self) -> None:
         require(self.base > 0, f"PoPE's base must be positive, not {self.base}")
         require_choice("phase_init", self.phase_init, ("zeros", "uniform"))
+        require_choice("magnitude", self.magnitude, _MAGNITUDES)
+        require(self.phase or self.phase_init == "zeros", "PoPE without phases cannot start them as uniform")
 
     def init(
         self, key: PRNGKeyArray, *, num_heads: int, head_dim: int, model_dim: int | None = None
     ) -> Params:
+        if not self.phase:
+            return {}
         if self.phase_init == "zeros":
             return {"phase": jnp.zeros((num_heads, head_dim))}
         return {"phase": jax.random.uniform(key, (num_heads, head_dim), minval=_MIN_PHASE, maxval=0.0)}
 
     def project(self, params: Params) -> Params:
-        return {"phase": jnp.clip(params["phase"], _MIN_PHASE, 0.0)}
+        return {"phase": jnp.clip(params["phase"], _MIN_PHASE, 0.0)} if self.phase else params
 
     def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
-        phase = clamp(params["phase"][context.head], _MIN_PHASE, 0.0)
-        return _polar(q, positions, -phase, self.base)
+        phase = -clamp(params["phase"][context.head], _MIN_PHASE, 0.0) if self.phase else None
+        return _polar(_MAGNITUDES[self.magnitude](q), positions, phase, self.base)
 
     def key(self, params: Params, k: Array, positions: Array, context: Context) -> Array:
-        return _polar(k, positions, None, self.base)
+        return _polar(_MAGNITUDES[self.magnitude](k), positions, None, self.base)
 
 
 def pope(
@@ -81,14 +95,14 @@ def pope(
             and all(p in (1, n) for p, n in zip(phase.shape[::-1], x.shape[::-1], strict=False)),
             f"phase must broadcast to [H, D] = {x.shape[-2:]}; got {phase.shape}",
         )
-    return _polar(x.astype(jnp.float32), angles.over_heads(positions, x.ndim), phase, base).astype(x.dtype)
+    magnitude = jax.nn.softplus(x.astype(jnp.float32))
+    return _polar(magnitude, angles.over_heads(positions, x.ndim), phase, base).astype(x.dtype)
 
 
-def _polar(x: Array, positions: Array, phase: Array | None, base: float) -> Array:
-    cos, sin = angles.cos_sin(positions, angles.geometric(base, x.shape[-1]))
+def _polar(magnitude: Array, positions: Array, phase: Array | None, base: float) -> Array:
+    cos, sin = angles.cos_sin(positions, angles.geometric(base, magnitude.shape[-1]))
     if phase is not None:  # by angle addition, so that all heads share the tables
-        phase = lax.broadcast_to_rank(phase, x.ndim)
+        phase = lax.broadcast_to_rank(phase, magnitude.ndim)
         phase_cos, phase_sin = lax.optimization_barrier((jnp.cos(phase), jnp.sin(phase)))
         cos, sin = cos * phase_cos - sin * phase_sin, sin * phase_cos + cos * phase_sin
-    magnitude = jax.nn.softplus(x)
     return jnp.concatenate([magnitude * cos, magnitude * sin], axis=-1)

@@ -11,6 +11,7 @@ from etils import epath
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from pe_jax import storage, values
 from pe_jax.errors import require_choice
@@ -66,6 +67,48 @@ def retrieval(rows: Rows) -> Figure:
             axes.set_yticks(range(len(depths)), (f"{depth:.0%}" for depth in depths))
             axes.set(title=task, xlabel="length (tokens)", ylabel="depth" if task == tasks[0] else "")
         strip.colorbar(image, ax=axes, label="exact match")
+    return figure
+
+
+def accuracy(rows: Rows) -> Figure:
+    """Exact match by the problem's length, on the last of the splits. Lengths past training are shaded."""
+    rows = [row for row in rows if row["split"] == rows[-1]["split"]]
+    figure = Figure(figsize=(7, 3.4 + 0.22 * len(distinct(rows, "run"))), layout="constrained")
+    axes, lines = figure.subplots(), {}
+    for name, group in itertools.groupby(rows, key=lambda row: row["run"]):
+        lengths, shares = zip(*((row["length"], row["accuracy"]) for row in group), strict=True)
+        (lines[literal(name)],) = axes.plot(lengths, shares, marker="o", ms=4, color=colour(len(lines)))
+    if longer := [row["length"] for row in rows if row["lengths"] == "longer"]:
+        axes.axvspan(min(longer) - 0.5, max(longer) + 0.5, color="whitesmoke", zorder=0)
+    axes.set(xlabel="the problem's length", ylabel=f"exact match ({rows[0]['split']})", ylim=(-0.03, 1.03))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
+    return figure
+
+
+def frequencies(rows: Rows) -> Figure:
+    """For each run, layer x frequency maps of how much queries and keys use each, and of the mean phase."""
+    runs, titles = (
+        distinct(rows, "run"),
+        {"query": "query size", "key": "key size", "phase": "phase (radians)"},
+    )
+    figure = Figure(figsize=(11, 2.7 * len(runs)), layout="constrained")
+    for run, strip in zip(runs, figure.subfigures(len(runs), squeeze=False).flat, strict=True):
+        strip.suptitle(literal(run), fontweight="bold", fontsize="medium")
+        own = [row for row in rows if row["run"] == run]
+        for (key, title), axes in zip(titles.items(), strip.subplots(1, 3), strict=True):
+            grid = np.full([1 + max(row[index] for row in own) for index in ("layer", "channel")], np.nan)
+            for row in own:
+                grid[row["layer"], row["channel"]] = row.get(key, np.nan)
+            if np.isnan(grid).all():
+                axes.set_visible(False)
+                continue
+            limits: dict[str, Any] = {"cmap": "magma", "vmax": 0} if key == "phase" else {"vmin": 0}
+            strip.colorbar(axes.imshow(grid, aspect="auto", origin="lower", **limits), ax=axes)
+            axes.set(title=title, xlabel="frequency, from fast to slow", ylabel="layer")
+            for axis in (axes.xaxis, axes.yaxis):
+                axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
 
 

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pe_jax.errors import require_positive
-from pe_jax.evaluation import length, retrieval
+from pe_jax.errors import require, require_positive
+from pe_jax.evaluation import accuracy, length, perplexity, retrieval
 from pe_jax.evaluation.subject import Subject
 from pe_jax.tasks.base import Task
+from pe_jax.tasks.problems import HELD_OUT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,38 @@ def _retrieval(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluatio
     return evaluate
 
 
-_EVALUATIONS = {"length": _length, "retrieval": _retrieval}
+def _perplexity(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluation:
+    splits = {name: split for name, split in task.dataset.splits.items() if name != "train"}
+    lengths = length.choose_lengths(config.lengths or [task.length], task.length, [abstract_model], [])
+
+    def evaluate(name: str, model: Any) -> Outcome:
+        subject = Subject(name, model, task.dataset.tokenizer, task.length)
+        rows = [
+            row | {"split": label}
+            for label, split in sorted(splits.items(), reverse=True)
+            for n in lengths
+            for row in perplexity.evaluate(subject, split, n, max(n // 2, 1), tokens=config.tokens)
+        ]
+        return Outcome(rows, {f"{row['split']}_loss/{row['length']}": row["loss"] for row in rows})
+
+    return evaluate
+
+
+def _accuracy(config: EvalConfig, task: Any, abstract_model: Any) -> Evaluation:
+    require(
+        config.lengths is None, f"eval.lengths cannot apply to task={task.config.name}: set task.test_length"
+    )
+    problems = {split: accuracy.problems(task, split, abstract_model) for split in HELD_OUT}
+
+    def evaluate(name: str, model: Any) -> Outcome:
+        rows = accuracy.evaluate(Subject(name, model, task.dataset.tokenizer, task.length), task, problems)
+        trained = [row for row in accuracy.overall(rows) if row["lengths"] == accuracy.TRAINED]
+        return Outcome(rows, {f"{row['split']}_accuracy": row["accuracy"] for row in trained})
+
+    return evaluate
+
+
+_EVALUATIONS = {"length": _length, "retrieval": _retrieval, "perplexity": _perplexity, "accuracy": _accuracy}
 
 
 def for_task(config: EvalConfig, task: Task, abstract_model: Any) -> dict[str, Evaluation]:

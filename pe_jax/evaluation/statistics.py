@@ -1,6 +1,8 @@
 """Means with their uncertainty."""
 
+import collections
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
@@ -26,6 +28,18 @@ def accuracy(outcomes: ArrayLike) -> dict[str, float | int | None]:
     share, count = float(np.asarray(outcomes).mean()), np.size(outcomes)
     error = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
     return {"accuracy": share, "standard_error": error, "items": count}
+
+
+def means(rows: list[dict], by: Sequence[str], *keys: str) -> list[dict]:
+    """A row for each run and each value of `by`, with the mean of those `keys` that its rows have."""
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[tuple((key, row[key]) for key in ("run", *by))].append(row)
+    return [
+        dict(labels)
+        | {key: float(np.mean(found)) for key in keys if (found := [r[key] for r in own if key in r])}
+        for labels, own in groups.items()
+    ]
 
 
 def with_mean(rows: list[dict], key: str, *others: str) -> list[dict]:

@@ -13,8 +13,6 @@ from pe_jax.models import cpu, sharding
 from pe_jax.models.cache import Keys, LayerCache
 from pe_jax.models.config import LayerKind, ModelConfig
 
-INIT_SCALE = 0.02
-
 Hidden = Float[Array, "B T width"]
 
 
@@ -40,23 +38,26 @@ class SelfAttention(nnx.Module):
             kind.encoding.init(encoding_key, num_heads=config.heads, head_dim=head_width, model_dim=width)
         )
 
-    def __call__(
-        self, x: Hidden, kind: LayerKind, placement: Placement, cache: LayerCache | None = None
-    ) -> tuple[Hidden, LayerCache | None]:
-        encoding, params = kind.encoding, self.encoding.get_value()
+    def layer(self, x: Hidden, placement: Placement) -> Layer:
+        """The queries, keys and values, before any encoding."""
         q, k, v = (
             sharding.constrain(project(x), "features").reshape(*x.shape[:2], -1, self.config.head_width)
             for project in (self.query, self.key, self.value)
         )
-        layer = Layer(x, q, k, v, placement.positions)
+        return Layer(x, q, k, v, placement.positions)
+
+    def __call__(
+        self, x: Hidden, kind: LayerKind, placement: Placement, cache: LayerCache | None = None
+    ) -> tuple[Hidden, LayerCache | None]:
+        encoding, params, layer = kind.encoding, self.encoding.get_value(), self.layer(x, placement)
         side, kv_side, carry = encoding.prepare(params, layer, None if cache is None else cache.carry)
         # Where only lags matter, array indices give the same ones, and kernels have shortcuts for those.
         positions = None if placement.consecutive and encoding.shift_invariant else placement.positions
-        keys, offset = Keys(k, v, kv_side, positions, placement.segment_ids), None
+        keys, offset = Keys(layer.k, layer.v, kv_side, positions, placement.segment_ids), None
         if cache is not None:
             keys, offset, cache = cache.append(keys, carry, kind.window)
         heads = attention(
-            q,
+            layer.q,
             keys.k,
             keys.v,
             encoding=encoding,
@@ -138,7 +139,7 @@ def _linear(
     config: ModelConfig, inputs: int, outputs: int, rngs: nnx.Rngs, *, ends_branch: bool = False
 ) -> nnx.Linear:
     # As in GPT-2, what is added to the residual stream starts smaller the more branches there are.
-    scale = INIT_SCALE * ((2 * config.layers) ** -0.5 if ends_branch else 1.0)
+    scale = config.init_scale * ((2 * config.layers) ** -0.5 if ends_branch else 1.0)
     return nnx.Linear(
         inputs,
         outputs,

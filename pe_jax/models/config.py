@@ -43,13 +43,14 @@ class ModelConfig:
     norm_epsilon: float = 1e-6
     bias: bool = False
     dropout: float = 0.0
+    init_scale: float = 0.02
     tie_embeddings: bool = True
     dtype: str = "float32"
     remat: bool = False
     attention: str | None = None
 
     def __post_init__(self) -> None:
-        sizes = "layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "norm_epsilon"
+        sizes = "layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "norm_epsilon", "init_scale"
         require_positive("model", self, *sizes)
         require_choice("model.mlp", self.mlp, ("gelu", "swiglu"))
         require_choice("model.norm", self.norm, ("rms", "layer"))

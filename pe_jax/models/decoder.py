@@ -65,9 +65,7 @@ class Decoder(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> tuple[Hidden, list[LayerCache]]:
         """The final states, and the caches, stacked as the weights are, with these tokens added."""
-        table = sharding.constrain(self.embed.embedding[...].astype(self.config.dtype), "vocabulary")
-        x = sharding.constrain(table.at[tokens].get(mode="fill"), "residual")
-        x = self.pattern[0].encoding.input(self.encoding.get_value(), x, placement.positions)
+        x = self.input(tokens, placement)
         x = blocks.dropout(x, self.config.dropout, blocks.fold(key, self.config.layers))
 
         def layer(kind: LayerKind, block: Block, number: Array, cache: Any, x: Hidden) -> tuple[Hidden, Any]:
@@ -86,6 +84,12 @@ class Decoder(nnx.Module):
         layers = list(self.stacks), numbers, before
         x, after = jax.lax.scan(repeat, x, layers, unroll=cpu.unrolls(self.config.layers))
         return self.norm(x), after
+
+    def input(self, tokens: Int[Array, "B T"], placement: Placement) -> Hidden:
+        """What the first layer reads."""
+        table = sharding.constrain(self.embed.embedding[...].astype(self.config.dtype), "vocabulary")
+        x = sharding.constrain(table.at[tokens].get(mode="fill"), "residual")
+        return self.pattern[0].encoding.input(self.encoding.get_value(), x, placement.positions)
 
     @property
     def max_length(self) -> int | None:
@@ -121,7 +125,7 @@ class Decoder(nnx.Module):
 
 def embedding(config: ModelConfig, vocab_size: int, key: PRNGKeyArray) -> nnx.Embed:
     """A table with a row for each token, and spare rows up to a multiple of 128 so that it shards evenly."""
-    init = nnx.initializers.normal(blocks.INIT_SCALE)
+    init = nnx.initializers.normal(config.init_scale)
     return nnx.Embed(-(-vocab_size // 128) * 128, config.width, embedding_init=init, rngs=nnx.Rngs(key))
 
 

@@ -1,10 +1,20 @@
-"""What can be trained, one task to a file. `TASKS` names them for configs."""
+"""What can be trained, one task or one family to a file. `TASKS` names them for configs."""
 
+from pe_jax.tasks import indexing
 from pe_jax.tasks.base import Task
+from pe_jax.tasks.genome import Genome
+from pe_jax.tasks.jsb import JSB
 from pe_jax.tasks.language import Language
+from pe_jax.tasks.midi import Midi
 from pe_jax.tasks.retrieval import Retrieval
 
 TASKS: dict[str, type[Task]] = {
     "language": Language,
     "retrieval": Retrieval,
+    "jsb": JSB,
+    "midi": Midi,
+    "genome": Genome,
+    "indirect_indexing": indexing.IndirectIndexing,
+    "position_indexing": indexing.PositionIndexing,
+    "content_indexing": indexing.ContentIndexing,
 }

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from pe_jax.data import prepare
-from pe_jax.data.dataset import Dataset
+from pe_jax.data.dataset import Dataset, Split
 from pe_jax.data.prepare import DataConfig
+from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.models.config import ModelConfig
 
 Example = dict[str, np.ndarray]
@@ -38,7 +39,7 @@ class TaskConfig:
 class Task(abc.ABC):
     """Examples, a model with its head, and a loss.
 
-    Only `dataset`, `size` and `example` may touch the corpus, so that a run can be planned without it.
+    Only `dataset`, `held_out`, `size` and `example` may touch the corpus, so that a run can be planned without it.
     """
 
     Config: ClassVar[type[TaskConfig]] = TaskConfig
@@ -50,6 +51,15 @@ class Task(abc.ABC):
     @functools.cached_property
     def dataset(self) -> Dataset:
         return prepare.prepare(self.data)
+
+    @property
+    def vocab_size(self) -> int:
+        return prepare.vocab_size(self.data)
+
+    def held_out(self, path: str, tokenizer: Tokenizer) -> Split:
+        """All that is at `path`, as tokens to evaluate this task's model on."""
+        config = DataConfig(path, text_field=self.data.text_field)
+        return prepare.prepare_held_out(config, tokenizer).splits["validation"]
 
     @abc.abstractmethod
     def size(self, split: str) -> int:

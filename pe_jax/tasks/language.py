@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from pe_jax.data import prepare
 from pe_jax.errors import require
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.language import LanguageModel
@@ -38,9 +37,13 @@ class Language(Task):
         )
         return (count - 1) // self.length
 
-    def example(self, split: str, index: int, key: np.random.Generator) -> Example:
+    def window(self, split: str, index: int, key: np.random.Generator) -> np.ndarray:
+        """An example's inputs, and its last target."""
         start = index * self.length
-        window = np.array(self.dataset.splits[split].tokens[start : start + self.length + 1], np.int32)
+        return np.array(self.dataset.splits[split].tokens[start : start + self.length + 1], np.int32)
+
+    def example(self, split: str, index: int, key: np.random.Generator) -> Example:
+        window = self.window(split, index, key)
         example = {"tokens": window[:-1], "targets": window[1:]}
         if self.config.isolate_documents:
             example["segment_ids"] = 1 + np.cumsum(
@@ -55,7 +58,7 @@ class Language(Task):
         return dict.fromkeys(names, jax.ShapeDtypeStruct((self.length,), jnp.int32))
 
     def model(self, config: ModelConfig, key: PRNGKeyArray) -> LanguageModel:
-        return LanguageModel(config, prepare.vocab_size(self.data), self.length, key)
+        return LanguageModel(config, self.vocab_size, self.length, key)
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
         hidden = model.decoder(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)

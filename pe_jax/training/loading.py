@@ -100,14 +100,20 @@ def dump(config: Config) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
 
 
-def _source(name: str) -> tuple[str, dict[str, Any]]:
-    path = storage.path(name)
+def _source(name: str, extending: tuple[epath.Path, ...] = ()) -> tuple[str, dict[str, Any]]:
+    """A file's or a preset's settings, over those of the one that it `extends`."""
+    path = extending[-1].parent / name if extending else storage.path(name)
     if not path.exists() or path.is_dir():
         require(not path.suffix and "/" not in name, f"the config file {name} does not exist")
         if name not in presets():
             raise unknown("preset", name, presets())
         path = epath.Path(PRESETS, f"{name}.yaml")
-    return path.stem, read(path)
+    require(path.resolve() not in extending, f"{path} extends itself")
+    own = {"task.name" if key == "task" else key: value for key, value in read(path).items()}
+    parent = values.convert(str | None, own.pop("extends", None), "extends")
+    inherited = {} if parent is None else _source(parent, (*extending, path.resolve()))[1]
+    kept = {key: value for key, value in inherited.items() if key.removeprefix("sweep.") not in own}
+    return path.stem, kept | own
 
 
 def _inherit(settings: dict[str, Any]) -> dict[str, Any]:

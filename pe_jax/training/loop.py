@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator
 
 import jax
-import numpy as np
 from etils import epath
 
 from pe_jax import storage
@@ -98,7 +97,7 @@ class Trainer:
             previous = None
             for step, batch in enumerate(stream, start + 1):
                 monitor.before(step)
-                state, metrics = train_step(state, batch, np.int32(step - 1))
+                state, metrics = train_step(state, batch, program.clock(step - 1))
                 # Only the step before is waited for, so that the devices always have work queued.
                 current, stop = (step, metrics, agree(max(received, default=0))), 0
                 if previous is not None:

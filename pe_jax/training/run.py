@@ -12,7 +12,7 @@ from etils import epath
 from jax.sharding import Mesh
 
 from pe_jax import __version__, storage
-from pe_jax.data import prepare, tokenizers
+from pe_jax.data import tokenizers
 from pe_jax.data.dataset import Dataset
 from pe_jax.errors import UserError, require
 from pe_jax.models import public, sharding, weights
@@ -50,7 +50,7 @@ class Run:
             if (found := Dataset(storage.path(known["prepared"]))).hash == known["hash"]:
                 return found
         try:
-            found = prepare.prepare(self.config.data)
+            found = self.config.make_task().dataset
             require(found.hash == known["hash"], "it has changed")
         except UserError as error:
             raise UserError(

@@ -16,6 +16,7 @@ from pe_jax.errors import UserError, require
 from pe_jax.evaluation.subject import Subject
 from pe_jax.models import public, sharding
 from pe_jax.models.language import LanguageModel
+from pe_jax.tasks.base import Task
 from pe_jax.training import checkpoints, run
 
 
@@ -40,7 +41,11 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel: ...
 
-    def held_out(self, path: str | None) -> Split:
+    def task(self) -> Task | None:
+        """What a run was trained on."""
+        return None
+
+    def held_out(self, path: str | None, split: str = "validation") -> Split:
         """The text at `path`, as this model's tokens."""
         require(path is not None, f"{self.name} has no held-out text of its own: give some with --data")
         return prepare.prepare_held_out(prepare.DataConfig(path), self.tokenizer()).splits["validation"]
@@ -68,13 +73,16 @@ class _Trained(Source):
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
         return self._run.model(mesh, trust_code=self._trust_code)
 
-    def held_out(self, path: str | None) -> Split:
-        """The run's own validation split, if `path` is None or its training corpus."""
-        data = self._run.config.data
-        if path is None or storage.absolute(path) == data.path:
-            return self._run.dataset().splits["validation"]
-        other = prepare.DataConfig(path, text_field=data.text_field)
-        return prepare.prepare_held_out(other, self.tokenizer()).splits["validation"]
+    def task(self) -> Task:
+        return self._run.config.make_task()
+
+    def held_out(self, path: str | None, split: str = "validation") -> Split:
+        """The run's own `split`, if `path` is None or its training corpus."""
+        if path is not None and storage.absolute(path) != self._run.config.data.path:
+            return self.task().held_out(path, self.tokenizer())
+        splits = self._run.dataset().splits
+        require(split in splits, f"the data of {self.name} has no {split} split")
+        return splits[split]
 
 
 class _Public(Source):
@@ -117,8 +125,11 @@ class Scaled(Source):
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
         return self._apply(self._source.model(mesh))
 
-    def held_out(self, path: str | None) -> Split:
-        return self._source.held_out(path)
+    def task(self) -> Task | None:
+        return self._source.task()
+
+    def held_out(self, path: str | None, split: str = "validation") -> Split:
+        return self._source.held_out(path, split)
 
     def _apply(self, model: LanguageModel) -> LanguageModel:
         if self._scaling is not None:

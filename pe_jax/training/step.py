@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -40,9 +41,9 @@ class Program:
         self._optimizer = optimizer.make(config.train)
         with jax.set_mesh(mesh):
             _check_mesh(config)
-            self.abstract_model = jax.eval_shape(self._new_model)
+            self.abstract_model = jax.eval_shape(self._new_model, self.clock(0))
             self.structure, _ = weights.split(self.abstract_model)
-            self.state = sharding.placed(jax.eval_shape(self._new_state), mesh)
+            self.state = sharding.placed(jax.eval_shape(self._new_state, self.clock(0)), mesh)
         self.batch = {
             name: jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding.of_batch(shape, mesh))
             for name, x in task.example_shapes().items()
@@ -62,33 +63,35 @@ class Program:
         """Model FLOPs: a forward pass, and twice that for the backward. Recomputation does not count."""
         return 3 * self.tokens_per_step * self.abstract_model.flops_per_token(self.config.train.length)
 
+    def clock(self, taken: int) -> np.ndarray:
+        """The seed and the steps taken. As an argument, it lets all seeds share one compiled program."""
+        return np.array([self.config.seed, taken], np.int32)
+
     def initial_state(self) -> State:
         with jax.set_mesh(self.mesh):
-            return jax.jit(self._new_state, out_shardings=self._state_shardings)()
+            return jax.jit(self._new_state, out_shardings=self._state_shardings)(self.clock(0))
 
     def lower(self) -> tuple[jax.stages.Lowered, list[dispatch.Choice]]:
-        """The step, `(state, batch, steps taken) -> (state, metrics)`, and the attention that it uses."""
+        """The step, `(state, batch, clock) -> (state, metrics)`, and the attention that it uses."""
         everywhere = NamedSharding(self.mesh, P())
         step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._state_shardings, everywhere))
         with jax.set_mesh(self.mesh), dispatch.recording() as choices:
-            return step.lower(self.state, self.batch, jax.ShapeDtypeStruct((), jnp.int32)), choices
+            return step.lower(self.state, self.batch, jax.ShapeDtypeStruct((2,), jnp.int32)), choices
 
     @property
     def _state_shardings(self) -> State:
         return jax.tree.map(lambda x: x.sharding, self.state)
 
-    def _key(self, purpose: int) -> Array:
-        return jax.random.fold_in(jax.random.key(self.config.seed), purpose)
+    def _new_model(self, clock: Array) -> Any:
+        return self.task.model(self.config.model, _key(clock, 0))
 
-    def _new_model(self) -> Any:
-        return self.task.model(self.config.model, self._key(0))
-
-    def _new_state(self) -> State:
-        _, initial = weights.split(self._new_model())
+    def _new_state(self, clock: Array) -> State:
+        _, initial = weights.split(self._new_model(clock))
         return State(initial, self._optimizer.init(initial))
 
-    def _step(self, state: State, batch: Batch, taken: Array) -> tuple[State, dict[str, Array]]:
-        loss, gradients = self._gradients(state.weights, batch, jax.random.fold_in(self._key(1), taken))
+    def _step(self, state: State, batch: Batch, clock: Array) -> tuple[State, dict[str, Array]]:
+        taken = clock[1]
+        loss, gradients = self._gradients(state.weights, batch, jax.random.fold_in(_key(clock, 1), taken))
         updates, optimizer_state = self._optimizer.update(gradients, state.optimizer, state.weights)
         model = self.structure.merge(optax.apply_updates(state.weights, updates))  # type: ignore[arg-type]
         model.project()
@@ -120,6 +123,10 @@ class Program:
             ((total, weight), gradients), _ = jax.lax.scan(add, zeros, (split, jax.random.split(key, parts)))
         scale = 1 / jnp.where(weight > 0, weight, 1.0)
         return total * scale, optax.tree.scale(scale, gradients)
+
+
+def _key(clock: Array, purpose: int) -> Array:
+    return jax.random.fold_in(jax.random.key(clock[0]), purpose)
 
 
 def _check_mesh(config: Config) -> None:

@@ -18,6 +18,8 @@ VARIANTS = [
     "rope(fraction=0.5)",
     "rope(layout=interleaved, fraction=0.5)",
     "pope(phase_init=uniform, base=500)",
+    "pope(magnitude=relu)",
+    "pope(magnitude=identity, phase=false)",
     "t5(num_buckets=8, max_distance=20)",
     "kerple(form=power)",
     "xpos(scale_base=16, base=500, centre=100)",

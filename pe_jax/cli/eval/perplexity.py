@@ -14,6 +14,7 @@ VIEW = subjects.View(
     "perplexity",
     columns={
         "run": "",
+        "split": "",
         "length": ",",
         "stride": ",",
         "loss": ".3f",
@@ -23,25 +24,28 @@ VIEW = subjects.View(
         "tokens": ",",
         "documents": ",",
     },
-    plot=functools.partial(plots.dots, key=None, value="loss", error="loss_margin"),
-    summary=Summary(("length",), (Metric("perplexity"), Metric("bits_per_byte"))),
+    plot=functools.partial(plots.dots, key="split", value="loss", error="loss_margin"),
+    summary=Summary(("split", "length"), (Metric("loss"), Metric("perplexity"), Metric("bits_per_byte"))),
 )
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     subjects.configure(parser)
-    parser.add_argument("--data", metavar="PATH", help="text to score (default: each run's validation split)")
-    for option, text in {
+    text = parser.add_mutually_exclusive_group()
+    text.add_argument("--data", metavar="PATH", help="text to score (default: each run's validation split)")
+    text.add_argument("--split", choices=("validation", "test"), help="of each run's own data")
+    for option, meaning in {
         "--length": "the window (default: each model's training length)",
         "--stride": "how far it moves (default: half of it)",
         "--tokens": "score only the first N targets",
     }.items():
-        parser.add_argument(option, action=subjects.Count, metavar="N", help=text)
+        parser.add_argument(option, action=subjects.Count, metavar="N", help=meaning)
 
 
 def main(arguments: argparse.Namespace) -> None:
+    split = arguments.split or "validation"
     with subjects.opened(arguments) as models:
-        splits = {source: source.held_out(arguments.data) for source in models}
+        splits = {source: source.held_out(arguments.data, split) for source in models}
         lengths = {source: arguments.length or source.train_length for source in models}
         for source, length in lengths.items():
             source.abstract_model().at_length(length).decoder.check_length(length)
@@ -51,8 +55,9 @@ def main(arguments: argparse.Namespace) -> None:
 
         def evaluate(source: Source, subject: Subject, progress: Progress) -> Rows:
             stride = arguments.stride or max(lengths[source] // 2, 1)
-            return perplexity.evaluate(
+            rows = perplexity.evaluate(
                 subject, splits[source], lengths[source], stride, progress, arguments.tokens
             )
+            return [row | {"split": "given" if arguments.data else split} for row in rows]
 
         subjects.measure(arguments, VIEW, models, evaluate)

@@ -39,6 +39,7 @@ class View:
         columns: The keys that the table has, each with its format. One that no row has is left out.
         summary: How `pe-jax report` tabulates them.
         compare: Adds what needs the rows of all runs at once.
+        condense: Makes the table's rows, where the JSON and the plot have too many for one.
     """
 
     name: str
@@ -46,13 +47,17 @@ class View:
     plot: Callable[[Rows], Figure]
     summary: Summary
     compare: Callable[[Rows], Rows] = list
+    condense: Callable[[Rows], Rows] = list
 
     def show(self, rows: Rows, plot: epath.Path, *, as_json: bool = False) -> None:
         rows = self.compare(rows)
         if as_json:
             common.print_json(rows)
         else:
-            common.print_table(rows, {k: v for k, v in self.columns.items() if any(k in row for row in rows)})
+            shown = self.condense(rows)
+            common.print_table(
+                shown, {k: v for k, v in self.columns.items() if any(k in row for row in shown)}
+            )
         with _unless_read_only("the plot"):
             plots.save(self.plot(rows), plot)
             log.info("Saved the plot to %s", plot)

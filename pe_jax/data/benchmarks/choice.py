@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from etils import epath
 
-from pe_jax.data.benchmarks import records
-from pe_jax.data.benchmarks.records import Record
+from pe_jax.data import records
+from pe_jax.data.records import Record
 from pe_jax.errors import UserError, require
 
 _BLANK = "XXXXX"  # where CBT's missing word was

@@ -1,6 +1,6 @@
 """LAMBADA: passages whose last word takes the whole passage to guess (Paperno et al. 2016)."""
 
-from pe_jax.data.benchmarks import records
+from pe_jax.data import records
 from pe_jax.errors import require
 
 

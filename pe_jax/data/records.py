@@ -1,4 +1,4 @@
-"""What the readers share: finding files, and fields whose faults are named by file and line."""
+"""What the readers share: finding files, splits, and fields whose faults are named by file and line."""
 
 import re
 from collections.abc import Iterator
@@ -66,6 +66,12 @@ def json_lines(path: epath.Path) -> list[Record]:
         records = [Record(text.parse_json(line, where), where) for where, line in lines(path)]
     require(records, f"{path} is empty")
     return records
+
+
+def split_of(index: int, every: int) -> str:
+    """Of each `every` items, the second is for validation and the third for the test."""
+    require(every >= 3, f"data.hold_out_every must be 3 or more, to leave a test split, not {every}")
+    return {1: "validation", 2: "test"}.get(index % every, "train")
 
 
 def lines(path: epath.Path) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,43 @@
+"""Keeps each prepared set under a name made from its files and its recipe, so that it is made only once."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from etils import epath
+
+from pe_jax import storage
+from pe_jax.data import dataset
+from pe_jax.data.dataset import Dataset, Writer
+from pe_jax.data.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def get(
+    folder: str | None,
+    name: str,
+    files: Sequence[epath.Path],
+    recipe: object,
+    tokenizer: Callable[[], Tokenizer],
+    write: Callable[[Writer, Tokenizer], None],
+) -> Dataset:
+    """The set that `write` fills. The `repr` of `recipe` holds all else that it depends on than `files`."""
+    identity = repr((dataset.FORMAT, list(map(_stamp, files)), recipe))
+    place = (
+        storage.path(folder or storage.cache() / "data") / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    )
+    if not dataset.exists(place):
+        log.info("Tokenising %s into %s", name, place)
+        with dataset.create(place, made := tokenizer()) as writer:
+            write(writer, made)
+    return Dataset(place)
+
+
+def _stamp(file: epath.Path) -> tuple:
+    """What changes when a file does."""
+    if not storage.is_local(file):
+        return str(file), file.stat().length, file.stat().mtime
+    status = Path(file).stat()
+    return str(file.resolve()), status.st_size, status.st_mtime_ns

@@ -1,0 +1,53 @@
+"""Exact match on a task's own held-out problems, by their length."""
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from pe_jax.evaluation import scoring, statistics
+from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
+from pe_jax.models.language import LanguageModel
+from pe_jax.tasks.problems import Problem, Problems
+
+TRAINED, LONGER = "as trained", "longer"
+
+
+def problems(task: Problems, split: str, model: LanguageModel) -> list[Problem]:
+    """The split's problems, from short to long. Raises if the model's encoding cannot hold them."""
+    found = [task.problem(split, index) for index in range(task.size(split))]
+    longest = max(len(problem.tokens) for problem in found) - 1
+    model.at_length(longest).decoder.check_length(longest)
+    return sorted(found, key=lambda problem: problem.length)
+
+
+def evaluate(
+    subject: Subject, task: Problems, splits: Mapping[str, Sequence[Problem]], progress: Progress = unwatched
+) -> Rows:
+    """One row for each split and length. An answer is right if greedy decoding would give its every token."""
+    requests = [scoring.Request(each.tokens, each.start) for own in splits.values() for each in own]
+    results, rows = iter(scoring.score(subject.model, requests, progress)), []
+    for split, own in splits.items():
+        for length, members in itertools.groupby(own, key=lambda problem: problem.length):
+            scored = [next(results) for _ in members]
+            row = {
+                "run": subject.name,
+                "split": split,
+                "length": length,
+                "lengths": TRAINED if length <= task.config.max_length else LONGER,
+                "loss": -float(np.mean([each.log_likelihood for each in scored])),
+            }
+            rows.append(row | statistics.accuracy([each.is_greedy.all() for each in scored]))
+    return rows
+
+
+def overall(rows: Rows) -> Rows:
+    """For each run and split, one row for the lengths that training had, and one for any longer."""
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[row["run"], row["split"], row["lengths"]].append(row)
+    return [
+        statistics.with_mean(own, "length", "loss")[-1] | {"split": split, "lengths": lengths}
+        for (_, split, lengths), own in groups.items()
+    ]

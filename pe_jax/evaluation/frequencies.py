@@ -1,0 +1,70 @@
+"""How much each layer's queries and keys use each frequency of RoPE or PoPE, and PoPE's learned phases."""
+
+import collections
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from pe_jax.encodings import angles
+from pe_jax.encodings.base import Context, Encoding, Params
+from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.pope import PoPE
+from pe_jax.encodings.rope import RoPE
+from pe_jax.errors import require
+from pe_jax.evaluation import samples
+from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
+from pe_jax.models.language import LanguageModel
+
+BANDS = "fast", "middle", "slow"  # thirds of the frequencies
+
+
+def check(name: str, model: LanguageModel) -> None:
+    found = any(next(_rotating(kind.encoding, {}), None) for kind in model.decoder.pattern)
+    require(found, f"{name} has no frequencies to show: it has neither RoPE nor PoPE")
+
+
+def evaluate(subject: Subject, sample: samples.Sample, progress: Progress = unwatched) -> Rows:
+    """One row for each layer and frequency, with the mean size over tokens and heads.
+
+    A size is the length of a pair of channels in RoPE, and a channel's magnitude in PoPE.
+    """
+    sizes, about = collections.defaultdict(list), {}
+    for layer in samples.captured(subject, sample.tokens, progress):
+        if found := next(_rotating(layer.kind.encoding, layer.params), None):
+            sizes[layer.number].append([_sizes(found[0], x) for x in (layer.inputs.q, layer.inputs.k)])
+            about[layer.number] = found
+
+    rows = []
+    for number, (encoding, params) in about.items():
+        query, key = np.mean(sizes[number], axis=0, dtype=float)
+        scaling = getattr(encoding, "scaling", None)
+        rates = (scaling.frequencies if scaling else angles.geometric)(encoding.base, len(query))
+        for channel, rate in enumerate(rates):
+            row = {"run": subject.name, "layer": number, "channel": channel, "frequency": float(rate)}
+            row |= {"band": BANDS[3 * channel // len(rates)], "query": query[channel], "key": key[channel]}
+            if "phase" in params:
+                phases = np.asarray(params["phase"], float)[:, channel]
+                row |= {"phase": phases.mean(), "phase_by_head": phases.tolist()}
+            rows.append(row)
+    return rows
+
+
+def _rotating(encoding: Encoding, params: Params) -> Iterator[tuple[RoPE | PoPE, Params]]:
+    if isinstance(encoding, RoPE | PoPE):
+        yield encoding, params
+    for number, part in enumerate(encoding.parts if isinstance(encoding, Compose) else ()):
+        yield from _rotating(part, params.get(str(number), {}))
+
+
+def _sizes(encoding: RoPE | PoPE, x: Float[Array, "B T H D"]) -> Float[np.ndarray, "frequencies"]:
+    flat = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    if isinstance(encoding, PoPE):  # at position 0, a key's first half is its magnitudes
+        keys = encoding.key({}, flat, jnp.zeros(1, jnp.int32), Context(jnp.int32(0), 1, 1.0, True))
+        return np.abs(keys)[:, : x.shape[-1]].mean(axis=0)
+    rotated = np.asarray(flat)[:, : int(x.shape[-1] * encoding.fraction)]
+    first, second = (
+        np.split(rotated, 2, axis=1) if encoding.layout == "half" else (rotated[:, ::2], rotated[:, 1::2])
+    )
+    return np.hypot(first, second).mean(axis=0)

@@ -1,0 +1,54 @@
+"""Held-out sequences to look inside a model with."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from pe_jax.data.dataset import Split
+from pe_jax.errors import require
+from pe_jax.evaluation.subject import Progress, Subject, unwatched
+from pe_jax.models import capture
+from pe_jax.models.capture import Captured
+
+_TOKENS_AT_ONCE = 4096
+
+
+class Sample(NamedTuple):
+    tokens: Int[np.ndarray, "sequences length"]
+    documents: Int[np.ndarray, "sequences"]  # the one that each is from
+
+
+def longest(split: Split) -> int:
+    return int(_sizes(split).max())
+
+
+def choose(split: Split, length: int, count: int) -> Sample:
+    """Up to `count` sequences that do not overlap, each inside one document, spread evenly over the split."""
+    most = longest(split)
+    require(
+        length <= most, f"no held-out document is long enough for length {length}: the longest has {most}"
+    )
+    totals = np.cumsum(counts := _sizes(split) // length)
+    count = min(count, int(totals[-1]))
+    picks = (2 * np.arange(count) + 1) * totals[-1] // (2 * count)
+    documents = np.searchsorted(totals, picks, side="right")
+    starts = split.offsets[documents] + 1 + length * (picks - (totals - counts)[documents])
+    return Sample(np.stack([split.tokens[start : start + length] for start in starts]), documents)
+
+
+def captured(
+    subject: Subject, tokens: Int[np.ndarray, "N T"], progress: Progress = unwatched
+) -> Iterator[Captured]:
+    """Every layer, for one batch of the sequences after another. The batches are of one size."""
+    most = max(_TOKENS_AT_ONCE // tokens.shape[1], 1)
+    size = next(size for size in range(most, 0, -1) if len(tokens) % size == 0)
+    for start in range(0, len(tokens), size):
+        yield from capture.layers(subject.model, tokens[start : start + size])
+        progress((start + size) / len(tokens))
+
+
+def _sizes(split: Split) -> np.ndarray:
+    """Each document's tokens, less its separator, which would give away where some sequences start."""
+    return np.diff(split.offsets) - 1

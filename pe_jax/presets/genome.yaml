@@ -1,0 +1,4 @@
+# DNA, for a CPU. Set data.path to FASTA files with a few million bases.
+extends: jsb
+task: {name: genome, region: 100000, gap: 10000}
+train: {steps: 600}

@@ -1,0 +1,26 @@
+"""Next-token prediction on Bach's chorales."""
+
+from collections.abc import Iterator, Sequence
+
+from etils import epath
+
+from pe_jax.data import chorales
+from pe_jax.data.dataset import Piece
+from pe_jax.data.tokenizers import Symbols
+from pe_jax.errors import require
+from pe_jax.tasks.symbolic import Sequences
+
+
+class JSB(Sequences):
+    suffixes = (".json",)
+    wanted = "the file Jsb16thSeparated.json"
+    unused_keys = (*Sequences.unused_keys, "hold_out_every")
+
+    def symbols(self) -> Symbols:
+        return chorales.tokenizer()
+
+    def read(self, files: Sequence[epath.Path]) -> Iterator[Piece]:
+        """The published folder has the same chorales in several forms. Of those, it takes the separated voices."""
+        chosen = [file for file in files if len(files) == 1 or "separated" in file.name.lower()]
+        require(len(chosen) == 1, f"name one file of chorales, not {len(files)}, such as {files[0]}")
+        return chorales.read(chosen[0])

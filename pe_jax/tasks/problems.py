@@ -1,0 +1,134 @@
+"""Made-up problems with one right answer, where the loss is on the answer alone."""
+
+import abc
+import dataclasses
+import functools
+import hashlib
+import random
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from pe_jax.data.dataset import Dataset, Piece, Split
+from pe_jax.data.tokenizers import Symbols, Tokenizer, Tokens
+from pe_jax.errors import UserError, require, require_positive
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.language import LanguageModel
+from pe_jax.tasks.base import Batch, Example, TaskConfig
+from pe_jax.tasks.symbolic import Symbolic
+
+HELD_OUT = "validation", "test"
+
+_DRAWS = 1000
+_SAMPLE = 256  # problems of each split, in the prepared set
+
+
+@dataclasses.dataclass(frozen=True)
+class ProblemsConfig(TaskConfig):
+    """A problem's length is its task's own measure, such as letters or digits, and not its tokens."""
+
+    min_length: int = 1
+    max_length: int = 8
+    test_length: int | None = None  # the longest that is held out, if that is to pass `max_length`
+    examples: int = 1_000_000  # to train on
+    held_out: int = 10_000  # in each of the two other splits
+
+    def __post_init__(self) -> None:
+        require_positive("task", self, "min_length", "examples", "held_out")
+        require(self.min_length <= self.max_length, "task.min_length cannot be over task.max_length")
+        require(self.max_length <= self.longest, "task.test_length cannot be under task.max_length")
+
+    @property
+    def longest(self) -> int:
+        return self.max_length if self.test_length is None else self.test_length
+
+
+class Problem(NamedTuple):
+    """`tokens[start:]` is the answer. The separator is first."""
+
+    tokens: Tokens
+    start: int
+    length: int
+
+
+class Problems(Symbolic):
+    """A subclass has an `alphabet` and can `draw`. Each example is one problem, and then padding.
+
+    A hash of its question gives each problem to one split, so training never sees what is held out. Problems
+    are made when they are needed; the prepared set has a sample, whose hash shows if `draw` has changed.
+    """
+
+    Config: ClassVar[type[ProblemsConfig]] = ProblemsConfig
+    evaluations = ("accuracy",)
+    unused_keys = (*Symbolic.unused_keys, "path", "hold_out_every")
+    alphabet: ClassVar[str]
+
+    @abc.abstractmethod
+    def draw(self, rng: random.Random, length: int) -> tuple[str, str]:
+        """A question and its answer."""
+
+    @abc.abstractmethod
+    def most_characters(self, length: int) -> int:
+        """In a question of this length and its answer, together."""
+
+    def symbols(self) -> Symbols:
+        return _symbols(self.alphabet)
+
+    def problem(self, split: str, index: int) -> Problem:
+        """It is the same for every seed."""
+        rng = random.Random(f"{split} {index}")
+        longest = self.config.max_length if split == "train" else self.config.longest
+        for _ in range(_DRAWS):
+            question, answer = self.draw(rng, length := rng.randint(self.config.min_length, longest))
+            if _split_of(question) == split:
+                tokens = np.append(Symbols.separator, self.symbols().encode(question + answer))
+                return Problem(tokens, 1 + len(question), length)
+        raise UserError(f"task={self.config.name} has too few different problems to split: allow longer ones")
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        splits = "train", *HELD_OUT
+        sample = [Piece(s, True, self.problem(s, n).tokens[1:]) for s in splits for n in range(_SAMPLE)]
+        digest = hashlib.sha256(repr([piece.tokens.tolist() for piece in sample]).encode()).hexdigest()
+        return self.prepared([], digest, lambda: iter(sample))
+
+    def held_out(self, path: str, tokenizer: Tokenizer) -> Split:
+        raise UserError(f"--data cannot apply: task={self.config.name} makes its own problems")
+
+    def size(self, split: str) -> int:
+        needed = self.most_characters(self.config.max_length)
+        require(
+            needed <= self.length, f"task={self.config.name} needs train.length={needed}, not {self.length}"
+        )
+        return self.config.examples if split == "train" else self.config.held_out
+
+    def example(self, split: str, index: int, key: np.random.Generator) -> Example:
+        tokens, start, _ = self.problem(split, index)
+        padded, weights = np.zeros(self.length + 1, np.int32), np.zeros(self.length, np.float32)
+        padded[: len(tokens)], weights[start - 1 : len(tokens) - 1] = tokens, 1
+        return {"tokens": padded[:-1], "targets": padded[1:], "weights": weights}
+
+    def example_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        dtypes = {"tokens": jnp.int32, "targets": jnp.int32, "weights": jnp.float32}
+        return {name: jax.ShapeDtypeStruct((self.length,), dtype) for name, dtype in dtypes.items()}
+
+    def model(self, config: ModelConfig, key: PRNGKeyArray) -> LanguageModel:
+        """A table of positions gets rows for the longest test too, though training never reaches them."""
+        length = max(self.length, self.most_characters(self.config.longest))
+        return LanguageModel(config, self.vocab_size, length, key)
+
+    def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
+        losses = model.losses(model.decoder(batch["tokens"], key=key), batch["targets"])
+        return (losses * batch["weights"]).sum(), batch["weights"].sum()
+
+
+_symbols = functools.cache(Symbols.of)
+
+
+def _split_of(question: str) -> str:
+    """An eighth for each held-out split. A linear hash, such as a CRC, would leave patterns to learn."""
+    eighth = hashlib.blake2b(question.encode(), digest_size=1).digest()[0] % 8
+    return HELD_OUT[eighth] if eighth < len(HELD_OUT) else "train"

@@ -1,0 +1,115 @@
+"""What tasks share whose tokens are fixed symbols rather than text: music, DNA and made-up problems."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from etils import epath
+
+from pe_jax import storage
+from pe_jax.data import cache, prepare, records, tokenizers
+from pe_jax.data.dataset import Dataset, Piece, Split, Writer
+from pe_jax.data.prepare import DataConfig
+from pe_jax.data.tokenizers import Symbols, Tokenizer
+from pe_jax.errors import UserError, require
+from pe_jax.tasks.base import Task
+from pe_jax.tasks.language import Language
+
+
+class Symbolic(Task):
+    """A task with a vocabulary of its own."""
+
+    unused_keys: ClassVar[tuple[str, ...]] = ("validation_path", "text_field")  # of the `data` section
+
+    def __init__(self, config: Any, data: DataConfig, length: int) -> None:
+        super().__init__(config, data, length)
+        data.require_unset(f"task={config.name} has no use for it", *self.unused_keys)
+
+    @abc.abstractmethod
+    def symbols(self) -> Symbols: ...
+
+    @property
+    def vocab_size(self) -> int:
+        return self.data.vocab_size or self.symbols().vocab_size
+
+    def prepared(
+        self, files: Sequence[epath.Path], recipe: object, pieces: Callable[[], Iterator[Piece]]
+    ) -> Dataset:
+        """The set of `pieces`, from the cache if it has been made from these files by this recipe."""
+        symbols, name = self.symbols(), self.config.name
+        prepare.check_vocab_size(self.data, symbols)
+        if self.data.tokenizer != DataConfig.tokenizer:  # as it is in a run that starts from another
+            same = tokenizers.supplied(self.data.tokenizer).content == symbols.content
+            require(same, f"data.tokenizer cannot apply: task={name} has symbols of its own")
+
+        def write(writer: Writer, _: Tokenizer) -> None:
+            writer.add_pieces(pieces(), symbols.separator)
+
+        identity = name, symbols.content, recipe
+        return cache.get(
+            self.data.cache_dir, f"the data of task={name}", files, identity, lambda: symbols, write
+        )
+
+
+class Sequences(Symbolic, Language):
+    """Next-token prediction on files that are not text. A subclass says how to read them.
+
+    Such corpora are often small and are read many times, so each window starts at a random place.
+    """
+
+    evaluations = ("perplexity",)
+    suffixes: ClassVar[tuple[str, ...]]  # of the files to take from a folder
+    wanted: ClassVar[str]  # what data.path should be
+
+    @abc.abstractmethod
+    def read(self, files: Sequence[epath.Path]) -> Iterator[Piece]:
+        """The documents, in the splits "train", "validation" and, if there are enough, "test"."""
+
+    def read_held_out(self, files: Sequence[epath.Path]) -> Iterator[Piece]:
+        """The documents of files that training did not see. Their splits are ignored."""
+        return self.read(files)
+
+    def recipe(self, files: Sequence[epath.Path]) -> object:
+        """All that `read` depends on besides the files themselves."""
+        return self.data.hold_out_every
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        if (path := self.data.path) is None:
+            raise UserError(f"task={self.config.name} needs data.path: {self.wanted}. See docs/data.md")
+        if prepare.is_prepared(path):
+            self.data.require_unset(f"{path} is prepared already", "hold_out_every")
+            found = Dataset(storage.path(path))
+            require(
+                isinstance(found.tokenizer, Symbols) and found.tokenizer.vocab_size == self.vocab_size,
+                f"{path} was not prepared for task={self.config.name}",
+            )
+            return found
+        files = records.files(path, *self.suffixes)
+        return self.prepared(files, self.recipe(files), lambda: self._checked(self.read(files)))
+
+    def held_out(self, path: str, tokenizer: Tokenizer) -> Split:
+        if prepare.is_prepared(path):
+            return super().held_out(path, tokenizer)
+        files = records.files(path, *self.suffixes)
+
+        def pieces() -> Iterator[Piece]:
+            return (piece._replace(split="validation") for piece in self.read_held_out(files))
+
+        splits = self.prepared(files, ("held out", self.recipe(files)), pieces).splits
+        require(splits, f"{path} has nothing to score")
+        return splits["validation"]
+
+    def window(self, split: str, index: int, key: np.random.Generator) -> np.ndarray:
+        tokens = self.dataset.splits[split].tokens
+        start = min(index * self.length + int(key.integers(self.length)), len(tokens) - self.length - 1)
+        return np.array(tokens[start : start + self.length + 1], np.int32)
+
+    def _checked(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        missing = {"train", "validation"}
+        for piece in pieces:
+            missing.discard(piece.split)
+            yield piece
+        require(not missing, f"{self.data.path} leaves nothing for the {' or '.join(sorted(missing))} split")

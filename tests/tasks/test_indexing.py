@@ -1,0 +1,101 @@
+import collections
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from pe_jax.errors import UserError
+from pe_jax.evaluation import accuracy
+from pe_jax.evaluation.subject import Subject
+from pe_jax.models.config import ModelConfig
+from tests import toys
+
+
+def texts(task, split, count):
+    return [task.symbols().decode(task.problem(split, n).tokens) for n in range(count)]
+
+
+def test_the_papers_format():
+    task, shifts, lengths = toys.task("indirect_indexing_paper"), collections.Counter(), set()
+    for text in texts(task, "train", 3000):
+        letters, source, shift, answer = re.fullmatch(r"([A-Za-z]+),(.),([+-]\d+),(.)", text).groups()
+        place = letters.index(source) + int(shift)
+        assert place >= 0
+        assert letters[place] == answer
+        assert len(set(letters)) == len(letters)
+        shifts[int(shift)] += 1
+        lengths.add(len(letters))
+    assert (sorted(shifts), lengths) == (list(range(-15, 16)), set(range(20, 41)))
+    assert max(shifts.values()) < 2 * min(shifts.values())
+    assert task.vocab_size == 65 + 1
+
+
+def test_the_two_halves():
+    for text in texts(toys.task("position_indexing"), "test", 100):
+        letters, shift, answer = text.split(",")
+        assert letters[::-1][-int(shift)] == answer
+    for text in texts(toys.task("content_indexing"), "test", 100):
+        letters, source, answer = text.split(",")
+        assert source + answer in letters
+
+
+def test_training_never_sees_a_held_out_question_even_when_there_are_few():
+    task = toys.task("task=content_indexing", "task.min_length=2", "task.max_length=2")
+    train, validation, test = (set(texts(task, split, 1500)) for split in ("train", "validation", "test"))
+    assert len(test) < 52 * 51 / 6  # so chance alone would have made them meet
+    assert not (train & validation or train & test or validation & test)
+
+
+@pytest.mark.parametrize("name", ["indirect_indexing", "position_indexing", "content_indexing"])
+def test_the_loss_is_on_the_answer_alone_and_the_longest_just_fits(name):
+    task = toys.task(name)
+    examples = [task.example("train", n, None) for n in range(300)]
+    for example, text in zip(examples, texts(task, "train", 300), strict=True):
+        (place,) = np.flatnonzero(example["weights"])
+        assert task.symbols().decode(example["tokens"][: place + 1]) == text[:-1]
+        assert task.symbols().decode([example["targets"][place]]) == text[-1]
+    assert any(example["weights"][-1] for example in examples)
+    with pytest.raises(UserError, match=f"needs train.length={task.length}"):
+        toys.task(name, f"train.length={task.length - 1}").size("train")
+
+
+def test_accuracy_agrees_with_greedy_decoding_and_with_the_loss():
+    task = toys.task("content_indexing", "task.held_out=200", "task.max_length=9", "task.test_length=10")
+    model = task.model(ModelConfig(encoding="nope", layers=1, width=16, heads=2), jax.random.key(0))
+    guess = task.symbols().encode("k")[0]
+    model.decoder.embed.embedding.set_value(
+        model.decoder.embed.embedding[...].at[:, 0].set(1).at[guess, 0].set(2)
+    )
+    problems = accuracy.problems(task, "test", model)
+    rows = accuracy.evaluate(Subject("toy", model, task.symbols(), 20), task, {"test": problems})
+    assert [(row["length"], row["lengths"]) for row in rows] == [
+        (8, "as trained"),
+        (9, "as trained"),
+        (10, "longer"),
+    ]
+    for row in rows:
+        own = [each.tokens for each in problems if each.length == row["length"]]
+        assert row["accuracy"] == pytest.approx(
+            np.mean([toys.greedy(model, t[:-1], 1)[0] == t[-1] for t in own])
+        )
+        assert row["loss"] == pytest.approx(np.mean([toys.losses(model, t)[-1] for t in own]), rel=1e-4)
+    assert any(row["accuracy"] for row in rows)
+    assert [row["items"] for row in accuracy.overall(rows)] == [200 - rows[2]["items"], rows[2]["items"]]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("data.path=books", "data.path cannot apply"),
+        ("data.tokenizer=bytes", "has symbols of its own"),
+        ("data.vocab_size=99", "the tokenizer has 66"),
+        ("task.max_length=53", "52 is the longest"),
+        ("task.min_length=17", "cannot be over"),
+        ("task.test_length=9", "cannot be under"),
+        ("task.max_shift=3", "unknown key"),
+    ],
+)
+def test_settings_that_cannot_apply(setting, message):
+    with pytest.raises(UserError, match=message):
+        _ = toys.task("content_indexing", setting).dataset
