@@ -13,6 +13,7 @@ from pe_jax.encodings import (
     Sinusoidal,
     T5Bias,
     XPos,
+    logit_scales,
     scalings,
 )
 from pe_jax.encodings.base import Context, Encoding, Layer, Prepared, Tokens
@@ -43,6 +44,7 @@ __all__ = [
     "Tokens",
     "XPos",
     "attention",
+    "logit_scales",
     "pope",
     "rope",
     "scalings",

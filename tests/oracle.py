@@ -82,6 +82,14 @@ def logit(encoding, p, q, k, t, s, *, head, heads, causal, gates):
             @ (k + p["table"][np.clip(s - t, -encoding.left, encoding.right) + encoding.left])
             / math.sqrt(d)
         )
+    if name == "ConstantScale":
+        return dot * encoding.factor
+    if name == "SwanScale":
+        return dot * math.log(encoding.base + t, encoding.base)
+    if name == "Llama4Scale":
+        return dot * (1 + encoding.factor * math.log(1 + math.floor((t + 1) / encoding.original_length)))
+    if name == "Temperature":
+        return dot * max(p["temperature"][head], encoding.minimum)
     raise NotImplementedError(f"add the formula of {name} to the oracle")
 
 

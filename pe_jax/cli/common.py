@@ -15,6 +15,7 @@ from rich.table import Table
 
 from pe_jax.console import stdout
 from pe_jax.errors import require
+from pe_jax.models import cpu
 from pe_jax.training import hosts, loading
 from pe_jax.training.config import Config
 
@@ -43,6 +44,7 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
 
 
 def connect(arguments: argparse.Namespace) -> None:
+    cpu.keep_freed_memory()
     hosts.connect(arguments.coordinator, arguments.hosts, arguments.host_index)
     if jax.distributed.is_initialized():
         # Collective libraries write notes to file descriptor 1, where they would spoil the JSON.

@@ -7,7 +7,6 @@ import json
 from pe_jax import storage
 from pe_jax.cli import common
 from pe_jax.cli.eval import COMMANDS as EVALUATIONS
-from pe_jax.models import cpu
 from pe_jax.training import hosts, loading, run
 from pe_jax.training.loop import Trainer
 
@@ -20,7 +19,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     experiment = loading.load(arguments.settings)
     common.connect(arguments)
-    cpu.keep_freed_memory()
     # All are made first, so that a mistake in any shows before the first one trains.
     for trainer in [Trainer(config) for config in experiment.runs]:
         trainer.train()

@@ -6,6 +6,7 @@ from pe_jax.encodings.fire import FIRE
 from pe_jax.encodings.fox import FoX
 from pe_jax.encodings.kerple import KERPLE
 from pe_jax.encodings.learned import Learned
+from pe_jax.encodings.logit_scales import ConstantScale, Llama4Scale, SwanScale, Temperature
 from pe_jax.encodings.nope import NoPE
 from pe_jax.encodings.pope import PoPE
 from pe_jax.encodings.rope import RoPE
@@ -27,4 +28,8 @@ ENCODINGS: dict[str, type[Encoding]] = {
     "xpos": XPos,
     "fire": FIRE,
     "shaw": Shaw,
+    "scale": ConstantScale,
+    "swan": SwanScale,
+    "llama4": Llama4Scale,
+    "temperature": Temperature,
 }

@@ -10,6 +10,7 @@ import hashlib
 import importlib.util
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -41,16 +42,17 @@ def scaling(text: str, **defaults: Any) -> Scaling | None:
     >>> scaling("linear(factor=4)").factor
     4.0
     """
-    part = _PART.fullmatch(text.strip())
-    if part is None or part["file"]:
-        raise UserError(f"cannot read the scaling {text!r}; write name or name(option=value)")
-    if part[0].lower() in ("none", "null"):
-        return None
-    require_choice("scaling", name := part["name"].lower(), SCALINGS)
-    known = {field.name for field in dataclasses.fields(SCALINGS[name])}
-    options = {key: value for key, value in defaults.items() if key in known}
-    options |= {key: _literal(value) for key, value in _options(part).items()}
-    return values.build(SCALINGS[name], options, f"{name}.")
+    return _named(text, SCALINGS, defaults)
+
+
+def adaptation(text: str, train_length: int) -> Scaling | Encoding | None:
+    """What can be applied to a model after training: a scaling of RoPE, or a fixed factor on the logits.
+
+    >>> adaptation("swan", 128)
+    SwanScale(base=128.0)
+    """
+    factors = {name: ENCODINGS[name] for name in ("scale", "swan", "llama4")}
+    return _named(text, SCALINGS | factors, {"original_length": train_length, "base": train_length})
 
 
 def unparse(item: Encoding | Scaling) -> str:
@@ -88,6 +90,19 @@ def canonical(text: str) -> str:
         return f"{name}({options})" if options else name
 
     return "+".join(map(one, _parts(text)))
+
+
+def _named(text: str, known: Mapping[str, type], defaults: Mapping[str, Any]) -> Any:
+    part = _PART.fullmatch(text.strip())
+    if part is None or part["file"]:
+        raise UserError(f"cannot read the scaling {text!r}; write name or name(option=value)")
+    if part[0].lower() in ("none", "null"):
+        return None
+    require_choice("scaling", name := part["name"].lower(), known)
+    fields = {field.name for field in dataclasses.fields(known[name])}
+    options = {key: value for key, value in defaults.items() if key in fields}
+    options |= {key: _literal(value) for key, value in _options(part).items()}
+    return values.build(known[name], options, f"{name}.")
 
 
 def _parts(text: str) -> list[re.Match]:

@@ -3,9 +3,11 @@
 import collections
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from pe_jax.errors import require
 from pe_jax.evaluation import scoring, statistics
 from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
 from pe_jax.models.language import LanguageModel
@@ -33,6 +35,7 @@ def evaluate(
             scored = [next(results) for _ in members]
             row = {
                 "run": subject.name,
+                "task": task.config.name,
                 "split": split,
                 "length": length,
                 "lengths": TRAINED if length <= task.config.max_length else LONGER,
@@ -51,3 +54,32 @@ def overall(rows: Rows) -> Rows:
         statistics.with_mean(own, "length", "loss")[-1] | {"split": split, "lengths": lengths}
         for (_, split, lengths), own in groups.items()
     ]
+
+
+def ranks(contests: Mapping[str, Mapping[str, float]]) -> Rows:
+    """Each entrant's mean reciprocal rank, best first, given its accuracy in each contest.
+
+    Entrants that tie share the reciprocals of the ranks that they fill, so that their order does not matter.
+    """
+    names = list(dict.fromkeys(name for scores in contests.values() for name in scores))
+    for contest, scores in contests.items():
+        require(
+            len(scores) == len(names), f"{contest} lacks {', '.join(n for n in names if n not in scores)}"
+        )
+
+    def row(name: str) -> dict[str, Any]:
+        shares = [
+            np.mean(
+                [1 / rank for rank, x in enumerate(sorted(scores.values())[::-1], 1) if x == scores[name]]
+            )
+            for scores in contests.values()
+        ]
+        return {
+            "run": name,
+            "reciprocal_rank": float(np.mean(shares)),
+            "standard_error": float(np.std(shares, ddof=1) / len(shares) ** 0.5) if len(shares) > 1 else None,
+            "accuracy": float(np.mean([scores[name] for scores in contests.values()])),
+            "contests": len(shares),
+        }
+
+    return sorted(map(row, names), key=lambda row: -row["reciprocal_rank"])

@@ -2,8 +2,10 @@
 
 import io
 import itertools
+import re
+import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from pe_jax import storage, values
 from pe_jax.errors import require_choice
+from pe_jax.evaluation import statistics
 from pe_jax.evaluation.subject import Rows
 
 
@@ -71,44 +74,55 @@ def retrieval(rows: Rows) -> Figure:
 
 
 def accuracy(rows: Rows) -> Figure:
-    """Exact match by the problem's length, on the last of the splits. Lengths past training are shaded."""
-    rows = [row for row in rows if row["split"] == rows[-1]["split"]]
-    figure = Figure(figsize=(7, 3.4 + 0.22 * len(distinct(rows, "run"))), layout="constrained")
-    axes, lines = figure.subplots(), {}
-    for name, group in itertools.groupby(rows, key=lambda row: row["run"]):
-        lengths, shares = zip(*((row["length"], row["accuracy"]) for row in group), strict=True)
-        (lines[literal(name)],) = axes.plot(lengths, shares, marker="o", ms=4, color=colour(len(lines)))
-    if longer := [row["length"] for row in rows if row["lengths"] == "longer"]:
-        axes.axvspan(min(longer) - 0.5, max(longer) + 0.5, color="whitesmoke", zorder=0)
-    axes.set(xlabel="the problem's length", ylabel=f"exact match ({rows[0]['split']})", ylim=(-0.03, 1.03))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
+    """Exact match on the last of the splits, as a mean over a sweep's seeds. Lengths past training are shaded."""
+    rows = [
+        row | {"run": re.sub(r"\b(name|seed)=\w+,?", "", row["run"]).strip(",/") or row["run"]}
+        for row in rows
+        if row["split"] == rows[-1]["split"]
+    ]
+    means = sorted(statistics.means(rows, ("task", "length"), "accuracy"), key=lambda row: row["length"])
+    figure = panels(means, "task", "run", "length", {"accuracy": f"exact match ({rows[0]['split']})"})
+    for task, axes in zip(distinct(means, "task"), figure.axes, strict=False):
+        axes.set_ylim(-0.03, 1.03)
+        if longer := [row["length"] for row in rows if (row["task"], row["lengths"]) == (task, "longer")]:
+            axes.axvspan(min(longer) - 0.5, max(longer) + 0.5, color="whitesmoke", zorder=0)
     return figure
 
 
-def frequencies(rows: Rows) -> Figure:
-    """For each run, layer x frequency maps of how much queries and keys use each, and of the mean phase."""
-    runs, titles = (
-        distinct(rows, "run"),
-        {"query": "query size", "key": "key size", "phase": "phase (radians)"},
-    )
-    figure = Figure(figsize=(11, 2.7 * len(runs)), layout="constrained")
-    for run, strip in zip(runs, figure.subfigures(len(runs), squeeze=False).flat, strict=True):
-        strip.suptitle(literal(run), fontweight="bold", fontsize="medium")
-        own = [row for row in rows if row["run"] == run]
-        for (key, title), axes in zip(titles.items(), strip.subplots(1, 3), strict=True):
-            grid = np.full([1 + max(row[index] for row in own) for index in ("layer", "channel")], np.nan)
-            for row in own:
-                grid[row["layer"], row["channel"]] = row.get(key, np.nan)
-            if np.isnan(grid).all():
-                axes.set_visible(False)
-                continue
-            limits: dict[str, Any] = {"cmap": "magma", "vmax": 0} if key == "phase" else {"vmin": 0}
-            strip.colorbar(axes.imshow(grid, aspect="auto", origin="lower", **limits), ax=axes)
-            axes.set(title=title, xlabel="frequency, from fast to slow", ylabel="layer")
-            for axis in (axes.xaxis, axes.yaxis):
-                axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+def panels(rows: Rows, by: str, line: str, x: str, ys: Mapping[str, str], *, log: bool = False) -> Figure:
+    """A column of panels for each `by`, and a row for each key in `ys`, whose value labels it.
+
+    A panel has a curve along `x` for each `line`. Curves that a number names are shaded in its order.
+    """
+    columns, names = distinct(rows, by), distinct(rows, line)
+    across = min(len(columns), 4)
+    down = -(-len(columns) // across)
+    is_ordered = not isinstance(names[0], str)
+    legend = 0.3 if is_ordered else 0.22 * len(names)
+    figure = Figure(figsize=(1.5 + 3.4 * across, 2.7 * down * len(ys) + legend), layout="constrained")
+    grid, handles = figure.subplots(down * len(ys), across, squeeze=False, sharey="row"), {}
+    for axes in grid.flat:
+        axes.set_visible(False)
+    for (place, column), (level, y) in itertools.product(enumerate(columns), enumerate(ys)):
+        axes = grid[place // across * len(ys) + level, place % across]
+        for number, name in enumerate(names):
+            own = [(row[x], row[y]) for row in rows if row[by] == column and row[line] == name and y in row]
+            shade = (
+                colormaps["viridis"](0.9 * number / max(len(names) - 1, 1)) if is_ordered else colour(number)
+            )
+            label = f"{line} {name}" if is_ordered else literal(name)
+            if own:
+                (handles[label],) = axes.plot(*zip(*own, strict=True), color=shade, marker="o", ms=2.5)
+        axes.set(visible=True, xlabel=x, ylabel="" if place % across else ys[y])
+        axes.set_title("" if level else textwrap.fill(literal(column), 40), fontsize="medium")
+        axes.spines[["top", "right"]].set_visible(False)
+        if log:
+            length_axis(axes, {row["train_length"] for row in rows if "train_length" in row})
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    shown = list(handles)[:: -(-len(handles) // 8) if is_ordered else 1]
+    ncols = min(len(shown), 3 * across + 1) if is_ordered else 1
+    figure.legend([handles[k] for k in shown], shown, loc="outside lower center", frameon=False, ncols=ncols)
     return figure
 
 

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
 from pe_jax.encodings.base import Tokens
 from pe_jax.kernels import hooks, masks
@@ -16,25 +16,30 @@ def refusal(options: Options, operands: Operands) -> str | None:
 
 def attend(options: Options, operands: Operands) -> Result:
     """Attention in float32 with the whole matrix of logits in memory."""
-    dtype, heads = operands.q.dtype, operands.q.shape[2]
+    scores, mask = logits(options, operands)
+    weights = jnp.where(mask, jax.nn.softmax(scores), 0.0)
+    v = hooks.repeat_heads(operands.v.astype(jnp.float32), operands.q.shape[2])
+    out = jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest")
+    return out.astype(operands.q.dtype), jax.nn.logsumexp(scores, axis=-1).swapaxes(1, 2)
+
+
+def logits(options: Options, operands: Operands) -> tuple[Float[Array, "B H T S"], Bool[Array, "B 1 T S"]]:
+    """Every logit, with `MASKED` for a pair that is hidden, and whether each pair is visible."""
+    heads = operands.q.shape[2]
     operands = operands._replace(q=operands.q.astype(jnp.float32), k=operands.k.astype(jnp.float32))
-    q, k, v, params, rows, cols, shift, first_head = hooks.map_queries_and_keys(options, operands)
+    q, k, _, params, rows, cols, shift, first_head = hooks.map_queries_and_keys(options, operands)
 
-    def one_head(vectors: tuple, sides: tuple, head: Array, positions: tuple, mask: Array) -> Result:
-        q, k, v = vectors
-        logits = options.scale * jnp.dot(q, k.T, precision="highest")
-        tile = hooks.as_tile(*map(Tokens, positions, sides))
-        logits = jnp.where(mask, hooks.score(options, params, logits, *tile, head), MASKED)
-        weights = jnp.where(mask, jax.nn.softmax(logits), 0.0)
-        return jnp.dot(weights, v, precision="highest").astype(dtype), jax.nn.logsumexp(logits, axis=1)
+    def one_head(vectors: tuple, sides: tuple, head: Array, positions: tuple) -> Array:
+        products = options.scale * jnp.dot(vectors[0], vectors[1].T, precision="highest")
+        return hooks.score(options, params, products, *hooks.as_tile(*map(Tokens, positions, sides)), head)
 
-    def one_sequence(vectors: tuple, sides: tuple, positions: tuple, segments: tuple, shift: Array) -> Result:
+    def one_sequence(vectors: tuple, sides: tuple, positions: tuple, segments: tuple, shift: Array) -> tuple:
         distance = shift + jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])[None, :]
-        mask = masks.visible(options, distance, *hooks.as_tile(*segments))
+        mask = masks.visible(options, distance, *hooks.as_tile(*segments))[None]
         numbers = first_head + jnp.arange(heads, dtype=jnp.int32)
-        return jax.vmap(one_head, (1, 1, 0, None, None), 1)(vectors, sides, numbers, positions, mask)
+        scores = jax.vmap(one_head, (1, 1, 0, None))(vectors, sides, numbers, positions)
+        return jnp.where(mask, scores, MASKED), mask
 
-    by_head = (q, k, v.astype(jnp.float32)), (rows.side, cols.side)
-    vectors, sides = jax.tree.map(lambda x: hooks.repeat_heads(x, heads), by_head)
+    vectors, sides = jax.tree.map(lambda x: hooks.repeat_heads(x, heads), ((q, k), (rows.side, cols.side)))
     positions, segments = (rows.positions, cols.positions), (rows.segments, cols.segments)
     return jax.vmap(one_sequence)(vectors, sides, positions, segments, shift)

@@ -11,7 +11,8 @@ from pe_jax.encodings.base import Layer
 from pe_jax.kernels.attention import attention
 from pe_jax.models import cpu, sharding
 from pe_jax.models.cache import Keys, LayerCache
-from pe_jax.models.config import LayerKind, ModelConfig
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.pattern import LayerKind
 
 Hidden = Float[Array, "B T width"]
 
@@ -22,6 +23,20 @@ class Placement(NamedTuple):
     positions: Int[Array, "B T"]
     segment_ids: Int[Array, "B T"] | None
     consecutive: bool  # whether positions rise by one from token to token, within each segment
+
+    @property
+    def documents(self) -> Int[Array, "B T"]:
+        return jnp.ones_like(self.positions) if self.segment_ids is None else self.segment_ids
+
+    def segments(self, chunk: int | None, *, is_cached: bool = False) -> Int[Array, "B T"] | None:
+        """The segments, cut again wherever position // chunk changes. A cache has one document in a row."""
+        if chunk is None:
+            return self.segment_ids
+        ids, numbers = self.documents, self.positions // chunk
+        if not is_cached:
+            starts = (ids != jnp.roll(ids, 1, axis=1)) | (numbers != jnp.roll(numbers, 1, axis=1))
+            numbers = jnp.cumsum(starts, axis=1, dtype=jnp.int32)
+        return jnp.where(ids == 0, 0, 1 + numbers)
 
 
 class SelfAttention(nnx.Module):
@@ -53,7 +68,8 @@ class SelfAttention(nnx.Module):
         side, kv_side, carry = encoding.prepare(params, layer, None if cache is None else cache.carry)
         # Where only lags matter, array indices give the same ones, and kernels have shortcuts for those.
         positions = None if placement.consecutive and encoding.shift_invariant else placement.positions
-        keys, offset = Keys(layer.k, layer.v, kv_side, positions, placement.segment_ids), None
+        segments = placement.segments(kind.chunk, is_cached=cache is not None)
+        keys, offset = Keys(layer.k, layer.v, kv_side, positions, segments), None
         if cache is not None:
             keys, offset, cache = cache.append(keys, carry, kind.window)
         heads = attention(
@@ -64,16 +80,43 @@ class SelfAttention(nnx.Module):
             params=params,
             positions=positions,
             kv_positions=keys.positions,
-            segment_ids=placement.segment_ids,
+            segment_ids=segments,
             kv_segment_ids=keys.segment_ids,
             side=side,
             kv_side=keys.side,
             offset=offset,
-            is_causal=True,
+            is_causal=self.config.causal,
             window=kind.window,
             implementation=self.config.attention,
         )
         return self.out(sharding.constrain(heads.reshape(*x.shape[:2], -1), "features")), cache
+
+
+class Convolution(nnx.Module):
+    """Mixes each channel over a token and those just before it in its segment. It starts as their mean."""
+
+    def __init__(self, config: ModelConfig, size: int) -> None:
+        self.norm = norm(config)
+        self.taps = nnx.Param(jnp.full((size, config.width), config.init_scale / size))  # by lag
+
+    def __call__(
+        self, x: Hidden, placement: Placement, cache: LayerCache | None
+    ) -> tuple[Hidden, LayerCache | None]:
+        ids, length = placement.documents, x.shape[1]
+        x = jnp.where(ids[..., None] == 0, 0, self.norm(x))
+        taps, earlier = self.taps[...].astype(x.dtype), len(self.taps) - 1
+        history = None if cache is None else cache.history
+        whole = jnp.pad(x, [(0, 0), (earlier, 0), (0, 0)]) if history is None else jnp.hstack([history, x])
+        whole_ids = jnp.pad(ids, [(0, 0), (earlier, 0)], "edge")
+
+        def term(lag: int) -> Hidden:
+            part = slice(earlier - lag, earlier - lag + length)
+            return (
+                jnp.where((whole_ids[:, part] == ids)[..., None], whole[:, part], 0) * taps[lag, None, None]
+            )
+
+        mixed = sum(map(term, range(1, len(taps))), term(0))
+        return mixed, None if cache is None else cache._replace(history=whole[:, length:])
 
 
 class MLP(nnx.Module):
@@ -94,6 +137,7 @@ class Block(nnx.Module):
     def __init__(self, config: ModelConfig, kind: LayerKind, key: PRNGKeyArray) -> None:
         attention_key, mlp_key = jax.random.split(key)
         self.dropout = config.dropout
+        self.convolution = Convolution(config, kind.conv) if kind.conv else None
         self.attention_norm = norm(config)
         self.attention = SelfAttention(config, kind, attention_key)
         self.mlp_norm = norm(config)
@@ -107,10 +151,20 @@ class Block(nnx.Module):
         cache: LayerCache | None,
         key: PRNGKeyArray | None,
     ) -> tuple[Hidden, LayerCache | None]:
+        x, cache = self.convolve(x, placement, cache)
         attended, cache = self.attention(self.attention_norm(x), kind, placement, cache)
         x = sharding.constrain(x + dropout(attended, self.dropout, fold(key, 0)), "residual")
         x += dropout(self.mlp(self.mlp_norm(x)), self.dropout, fold(key, 1))
         return sharding.constrain(x, "residual"), cache
+
+    def convolve(
+        self, x: Hidden, placement: Placement, cache: LayerCache | None = None
+    ) -> tuple[Hidden, LayerCache | None]:
+        """The residual stream, as attention finds it."""
+        if self.convolution is None:
+            return x, cache
+        mixed, cache = self.convolution(x, placement, cache)
+        return x + mixed, cache
 
 
 def norm(config: ModelConfig) -> nnx.RMSNorm | nnx.LayerNorm:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pe_jax.encodings.base import Layer, Params, Side
-from pe_jax.models.config import LayerKind, ModelConfig
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.pattern import LayerKind
 
 
 class Keys(NamedTuple):
@@ -26,6 +27,7 @@ class LayerCache(NamedTuple):
     keys: Keys
     carry: Any  # of the encoding's `prepare`
     filled: Int[Array, ""]
+    history: Float[Array, "B conv-1 width"] | None  # what a convolution last read
 
     @classmethod
     def empty(
@@ -41,17 +43,19 @@ class LayerCache(NamedTuple):
         keys = jax.tree.map(
             lambda one: jnp.zeros((batch, slots, *one.shape[2:]), one.dtype), Keys(k, k, side, places, places)
         )
-        return cls(keys, jax.tree.map(jnp.zeros_like, carry), jnp.int32(0))
+        history = jnp.zeros((batch, kind.conv - 1, config.width), x.dtype) if kind.conv else None
+        return cls(keys, jax.tree.map(jnp.zeros_like, carry), jnp.int32(0), history)
 
     def append(self, new: Keys, carry: Any, window: int | None) -> tuple[Keys, Array | None, "LayerCache"]:
         """The keys for the new tokens to attend to, the `offset` of those tokens, and the next cache."""
         count = new.k.shape[1]
+        after = self._replace(carry=carry, filled=self.filled + count)
         if window is None:
             keys = jax.tree.map(
                 lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, self.filled, 1),
                 self.keys,
                 new,
             )
-            return keys, self.filled, LayerCache(keys, carry, self.filled + count)
+            return keys, self.filled, after._replace(keys=keys)
         keys = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), self.keys, new)
-        return keys, None, LayerCache(jax.tree.map(lambda x: x[:, count:], keys), carry, self.filled + count)
+        return keys, None, after._replace(keys=jax.tree.map(lambda x: x[:, count:], keys))

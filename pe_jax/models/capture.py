@@ -7,13 +7,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
+from scipy import special
 
 from pe_jax.encodings.base import Layer, Params
+from pe_jax.kernels import arguments, reference
 from pe_jax.models.blocks import Block, Hidden, Placement
-from pe_jax.models.config import LayerKind
 from pe_jax.models.decoder import Decoder
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.pattern import LayerKind
+
+_LOGITS_AT_ONCE = 2**24
 
 
 class Captured(NamedTuple):
@@ -30,6 +34,26 @@ class Captured(NamedTuple):
     def params(self) -> Params:
         """The encoding's."""
         return self.block.attention.encoding.get_value()
+
+    def streams(self) -> list[tuple[int, Float[np.ndarray, "B T width"]]]:
+        """The residual stream after this layer, numbered from 1. The first layer also gives its input, as 0."""
+        both = [(self.number, self.before), (self.number + 1, self.after)]
+        return [(number, np.asarray(x, np.float32)) for number, x in both[self.number > 0 :]]
+
+    def logits(self, rows: Int[np.ndarray, "R"]) -> Iterator[tuple[np.ndarray, Float[np.ndarray, "B H r T"]]]:
+        """The logits of the queries at `rows`, a few rows at a time and beside them. Hidden keys have -inf."""
+        batch, length, heads, _ = self.inputs.q.shape
+        size = min(max(_LOGITS_AT_ONCE // (batch * heads * length), 1), len(rows))
+        for start in range(0, len(rows), size):
+            part = rows[start : start + size]
+            found = _logits(self.kind, self.block, self.inputs, np.resize(part, size).astype(np.int32))
+            yield part, np.asarray(found)[:, :, : len(part)]
+
+    def attention(
+        self, rows: Int[np.ndarray, "R"]
+    ) -> Iterator[tuple[np.ndarray, Float[np.ndarray, "B H r T"]]]:
+        """As `logits`, after the softmax."""
+        return ((part, special.softmax(logits, axis=-1)) for part, logits in self.logits(rows))
 
 
 def layers(model: LanguageModel, tokens: Int[np.ndarray, "B T"]) -> Iterator[Captured]:
@@ -52,8 +76,26 @@ def _input(decoder: Decoder, tokens: Array) -> Hidden:
 @functools.partial(jax.jit, static_argnums=0)
 def _layer(kind: LayerKind, stack: Block, repeat: Array, x: Hidden) -> tuple[Block, Layer, Hidden]:
     block, placement = jax.tree.map(lambda weight: weight[repeat], stack), _placement(x)
-    inputs = block.attention.layer(block.attention_norm(x), placement)
+    inputs = block.attention.layer(block.attention_norm(block.convolve(x, placement)[0]), placement)
     return block, inputs, block(x, kind, placement, None, None)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(kind: LayerKind, block: Block, inputs: Layer, rows: Array) -> Array:
+    params, segments = block.attention.encoding.get_value(), _placement(inputs.x).segments(kind.chunk)
+    side, kv_side, _ = kind.encoding.prepare(params, inputs)
+    keys = {"kv_positions": inputs.positions, "kv_segment_ids": segments, "kv_side": kv_side}
+    shared = {"encoding": kind.encoding, "params": params, "window": kind.window, **keys}
+
+    def one(row: Array) -> Array:
+        whole = {"q": inputs.q, "positions": inputs.positions, "segment_ids": segments, "side": side}
+        query = jax.tree.map(lambda x: x[:, row, None], whole)
+        is_causal = block.attention.config.causal
+        call = arguments.resolve(k=inputs.k, v=inputs.v, **query, **shared, offset=row, is_causal=is_causal)
+        scores, mask = reference.logits(*call)
+        return jnp.where(mask, scores, -jnp.inf)[:, :, 0]
+
+    return jax.vmap(one, out_axes=2)(rows)
 
 
 def _placement(like: Array) -> Placement:

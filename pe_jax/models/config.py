@@ -1,20 +1,19 @@
 """The shape of a model."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import logging
+from typing import Any
 
-from pe_jax import values
 from pe_jax.encodings import parse
-from pe_jax.encodings.base import Encoding
 from pe_jax.errors import require, require_choice, require_positive
 from pe_jax.kernels.dispatch import IMPLEMENTATIONS
+from pe_jax.models.pattern import Entry, LayerKind, entries
+
+log = logging.getLogger(__name__)
 
 
-class LayerKind(NamedTuple):
-    """What may differ from one layer to the next."""
-
-    encoding: Encoding
-    window: int | None
+def _is_orderless(entry: Entry) -> bool:
+    return entry.encoding == "nope" and not entry.sizes
 
 
 def _encodings(kind: Any, value: Any, key: str) -> str:
@@ -23,7 +22,7 @@ def _encodings(kind: Any, value: Any, key: str) -> str:
         f"{key} is text such as 'rope(base=5e5)', or a list of such, not {value!r}",
     )
     # YAML splits a list at the commas between an encoding's options too. Joining mends that.
-    return ", ".join(map(parse.canonical, values.split(value if isinstance(value, str) else ",".join(value))))
+    return ", ".join(map(str, entries(value if isinstance(value, str) else ",".join(value))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +31,7 @@ class ModelConfig:
 
     encoding: str = dataclasses.field(default="pope", metadata={"convert": _encodings})
     window: tuple[int | None, ...] = (None,)
+    causal: bool = True
     layers: int = 4
     width: int = 128
     heads: int = 4
@@ -69,10 +69,20 @@ class ModelConfig:
             self.window and all(window is None or window > 0 for window in self.window),
             f"model.window must be positive or null, not {list(self.window)}",
         )
-        for name, count in (("encoding", len(values.split(self.encoding))), ("window", len(self.window))):
+        period = sum(entry.repeats for entry in entries(self.encoding))
+        for name, count in (("encoding", period), ("window", len(self.window))):
             require(
                 self.layers % count == 0,
                 f"model.{name} repeats every {count} layers, which does not divide model.layers={self.layers}",
+            )
+        for entry, window in self._layers():
+            require(
+                window is None or "window" not in entry.sizes,
+                f"model.window cannot apply to {entry}, which has a window of its own",
+            )
+        if not self.causal and not any(self.window) and all(map(_is_orderless, entries(self.encoding))):
+            log.warning(
+                "With model.causal=false and no encoding, the model cannot see the order of its tokens."
             )
 
     @property
@@ -91,13 +101,23 @@ class ModelConfig:
     @property
     def code_files(self) -> list[str]:
         """The Python files that `pattern` imports."""
-        return sorted({file for text in values.split(self.encoding) for file in parse.files(text)})
+        return sorted({file for entry, _ in self._layers() for file in parse.files(entry.encoding)})
 
     def pattern(self, length: int) -> tuple[LayerKind, ...]:
         """The shortest run of layers that the model repeats, for sequences of `length` tokens."""
-        encodings = [parse.parse(text).at_length(length) for text in values.split(self.encoding)]
-        kinds = tuple(
-            LayerKind(encodings[layer % len(encodings)], self.window[layer % len(self.window)])
-            for layer in range(self.layers)
-        )
+        kinds = tuple(entry.kind(length, window) for entry, window in self._layers())
         return next(kinds[:n] for n in range(1, self.layers + 1) if kinds[:n] * (self.layers // n) == kinds)
+
+    def with_global(self, encoding: str) -> str:
+        """The line for `encoding`, with this one added in each layer that sees the whole sequence."""
+        layers = [
+            entry._replace(repeats=1, encoding=entry.encoding + f"+{encoding}" * is_global)
+            for entry, window in self._layers()
+            for is_global in [window is None and not entry.sizes.keys() & {"window", "chunk"}]
+        ]
+        return ", ".join(map(str, layers))
+
+    def _layers(self) -> list[tuple[Entry, int | None]]:
+        """Each layer's entry in `encoding`, and in `window`."""
+        cycle = [entry for entry in entries(self.encoding) for _ in range(entry.repeats)]
+        return [(cycle[n % len(cycle)], self.window[n % len(self.window)]) for n in range(self.layers)]

@@ -1,6 +1,7 @@
 """What XLA needs on one CPU device to train at full speed. Elsewhere none of it applies."""
 
 import ctypes
+import importlib.util
 import platform
 from typing import Any
 
@@ -21,11 +22,13 @@ def unrolls(layers: int) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks, for the rest of the process.
+    """Has glibc reuse large blocks, for the rest of the process, unless JAX may use an accelerator.
 
-    By default it maps each step's working memory afresh, and every page of it then faults.
+    By default it maps each step's working memory afresh, and every page of it then faults. Call this before
+    JAX's first use of a device: a thread that has started keeps its own arena, which never holds large blocks.
     """
-    if is_target() and platform.libc_ver()[0] == "glibc":
+    has_plugin = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
+    if (jax.config.jax_platforms == "cpu" or not has_plugin) and platform.libc_ver()[0] == "glibc":  # type: ignore[attr-defined]
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in {trim_threshold: 2**31 - 1, mmap_max: 0, arena_max: 1}.items():
             ctypes.CDLL(None).mallopt(option, value)

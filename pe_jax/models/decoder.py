@@ -1,4 +1,4 @@
-"""A causal transformer from tokens to hidden states."""
+"""A transformer, by default causal, from tokens to hidden states."""
 
 import functools
 from typing import Any
@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from pe_jax.encodings.base import check_length
+from pe_jax.encodings.base import Encoding, check_length
+from pe_jax.encodings.compose import Compose
 from pe_jax.errors import require
 from pe_jax.models import blocks, cpu, sharding
 from pe_jax.models.blocks import Block, Hidden, Placement
 from pe_jax.models.cache import LayerCache
-from pe_jax.models.config import LayerKind, ModelConfig
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.pattern import LayerKind
 
 
 class Decoder(nnx.Module):
@@ -27,7 +29,7 @@ class Decoder(nnx.Module):
         embed_key, encoding_key, layers_key = jax.random.split(key, 3)
         self.config, self.pattern = config, config.pattern(length)
         first = self.pattern[0].encoding
-        for encoding, _ in self.pattern:
+        for encoding, *_ in self.pattern:
             require(
                 encoding == first or not encoding.has("input"),
                 f"{encoding} acts on the model's input, so it belongs in the first layer's encoding",
@@ -104,6 +106,16 @@ class Decoder(nnx.Module):
         """Fixes whatever in the encodings depends on the total length."""
         self.pattern = tuple(kind._replace(encoding=kind.encoding.at_length(length)) for kind in self.pattern)
 
+    def add_to_global_layers(self, encoding: Encoding) -> None:
+        """Composes an encoding that has no parameters after that of each layer that sees the whole sequence."""
+        pattern = list(self.pattern)
+        for place, (stack, kind) in enumerate(zip(self.stacks, self.pattern, strict=True)):
+            if kind.window is None:
+                pattern[place] = kind._replace(encoding=Compose(kind.encoding, encoding))
+                for owner in [stack.attention, self][: 2 if place == 0 else 1]:  # this holds `input`'s
+                    owner.encoding = nnx.Param({"0": owner.encoding.get_value(), "1": {}})
+        self.pattern = tuple(pattern)
+
     def project(self) -> None:
         """Moves the encodings' parameters back into their valid ranges."""
         for stack, kind in zip(self.stacks, self.pattern, strict=True):
@@ -117,8 +129,9 @@ class Decoder(nnx.Module):
         weights = 2 * config.width * config.head_width * (config.heads + config.num_kv_heads)
         weights += config.width * config.hidden_width * (3 if config.mlp == "swiglu" else 2)
         for kind in self.pattern:
-            reach = min(kind.window or length, length)
-            mean_keys = reach - reach * (reach - 1) / (2 * length)
+            reach, span = (min(size or length, length) for size in (kind.window, kind.chunk))
+            behind = reach - reach * (reach - 1) / (2 * span)  # the mean over queries, with their own keys
+            mean_keys = behind if config.causal else 2 * behind - 1
             total += 2 * weights + 4 * config.heads * config.head_width * mean_keys
         return total * config.layers / len(self.pattern)
 

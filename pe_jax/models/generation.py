@@ -63,6 +63,7 @@ class Reader:
     """A decoder partway through a batch of sequences. It gives what a pass over each whole sequence would."""
 
     def __init__(self, decoder: Decoder, batch: int, capacity: int) -> None:
+        require(decoder.config.causal, "only a causal model can read through a cache")
         self.decoder, self.capacity = decoder, capacity
         self.caches: list[LayerCache] = _empty_caches(decoder, batch, capacity)
         self._filled, self._lengths = 0, np.zeros(batch, np.int32)

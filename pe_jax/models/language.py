@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from pe_jax.errors import require
 from pe_jax.kernels.call import MASKED
 from pe_jax.kernels.sharded import BATCH, CONTEXT, TENSOR
 from pe_jax.models import sharding
@@ -17,8 +18,9 @@ _LOGITS_AT_ONCE = 2**25  # on one device
 
 class LanguageModel(nnx.Module):
     def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
+        require(config.causal, "a model that predicts the next token must not see it: set model.causal=true")
         decoder_key, head_key = jax.random.split(key)
-        self.vocab_size = vocab_size
+        self.vocab_size, self.length = vocab_size, length  # what it was made for
         self.decoder = Decoder(config, vocab_size, length, decoder_key)
         self.unembed = None if config.tie_embeddings else embedding(config, vocab_size, head_key)
 

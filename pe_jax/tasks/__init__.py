@@ -1,6 +1,6 @@
 """What can be trained, one task or one family to a file. `TASKS` names them for configs."""
 
-from pe_jax.tasks import indexing
+from pe_jax.tasks import algorithms, indexing
 from pe_jax.tasks.base import Task
 from pe_jax.tasks.genome import Genome
 from pe_jax.tasks.jsb import JSB
@@ -17,4 +17,12 @@ TASKS: dict[str, type[Task]] = {
     "indirect_indexing": indexing.IndirectIndexing,
     "position_indexing": indexing.PositionIndexing,
     "content_indexing": indexing.ContentIndexing,
+    "copy": algorithms.Copy,
+    "reverse": algorithms.Reverse,
+    "addition": algorithms.Addition,
+    "polynomial": algorithms.Polynomial,
+    "sorting": algorithms.Sorting,
+    "summation": algorithms.Summation,
+    "parity": algorithms.Parity,
+    "lego": algorithms.Lego,
 }

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import hashlib
+import itertools
 import random
 from typing import ClassVar, NamedTuple
 
@@ -55,7 +56,7 @@ class Problem(NamedTuple):
 
 
 class Problems(Symbolic):
-    """A subclass has an `alphabet` and can `draw`. Each example is one problem, and then padding.
+    """A subclass has an `alphabet` and can `draw`. An example is as many problems as fit, each on its own.
 
     A hash of its question gives each problem to one split, so training never sees what is held out. Problems
     are made when they are needed; the prepared set has a sample, whose hash shows if `draw` has changed.
@@ -77,9 +78,9 @@ class Problems(Symbolic):
     def symbols(self) -> Symbols:
         return _symbols(self.alphabet)
 
-    def problem(self, split: str, index: int) -> Problem:
-        """It is the same for every seed."""
-        rng = random.Random(f"{split} {index}")
+    def problem(self, split: str, index: int, place: int = 0) -> Problem:
+        """The one at `place` in an example. It is the same for every seed."""
+        rng = random.Random(f"{split} {index} {place}")
         longest = self.config.max_length if split == "train" else self.config.longest
         for _ in range(_DRAWS):
             question, answer = self.draw(rng, length := rng.randint(self.config.min_length, longest))
@@ -106,13 +107,20 @@ class Problems(Symbolic):
         return self.config.examples if split == "train" else self.config.held_out
 
     def example(self, split: str, index: int, key: np.random.Generator) -> Example:
-        tokens, start, _ = self.problem(split, index)
-        padded, weights = np.zeros(self.length + 1, np.int32), np.zeros(self.length, np.float32)
-        padded[: len(tokens)], weights[start - 1 : len(tokens) - 1] = tokens, 1
-        return {"tokens": padded[:-1], "targets": padded[1:], "weights": weights}
+        example = {name: np.zeros(like.shape, like.dtype) for name, like in self.example_shapes().items()}
+        used, least = 0, self.most_characters(self.config.min_length)
+        for place in itertools.count():
+            tokens, start, _ = self.problem(split, index, place)
+            if (end := used + len(tokens) - 1) > self.length:
+                break
+            example["tokens"][used:end], example["targets"][used:end] = tokens[:-1], tokens[1:]
+            example["segment_ids"][used:end], example["weights"][used + start - 1 : end] = place + 1, 1
+            if (used := end) + least > self.length:
+                break
+        return example
 
     def example_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        dtypes = {"tokens": jnp.int32, "targets": jnp.int32, "weights": jnp.float32}
+        dtypes = dict.fromkeys(("tokens", "targets", "segment_ids"), jnp.int32) | {"weights": jnp.float32}
         return {name: jax.ShapeDtypeStruct((self.length,), dtype) for name, dtype in dtypes.items()}
 
     def model(self, config: ModelConfig, key: PRNGKeyArray) -> LanguageModel:
@@ -121,7 +129,8 @@ class Problems(Symbolic):
         return LanguageModel(config, self.vocab_size, length, key)
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
-        losses = model.losses(model.decoder(batch["tokens"], key=key), batch["targets"])
+        hidden = model.decoder(batch["tokens"], segment_ids=batch["segment_ids"], key=key)
+        losses = model.losses(hidden, batch["targets"])
         return (losses * batch["weights"]).sum(), batch["weights"].sum()
 
 

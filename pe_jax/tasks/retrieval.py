@@ -16,7 +16,7 @@ from pe_jax.tasks.language import Language, LanguageConfig
 
 @dataclasses.dataclass(frozen=True)
 class RetrievalConfig(LanguageConfig):
-    kinds: tuple[str, ...] = tuple(needles.KINDS)
+    kinds: tuple[str, ...] = needles.STANDARD
     share: float = 0.5  # of the examples, that are problems
     answer_weight: float = 8.0  # of each token of an answer in the loss, where any other token has 1
 

@@ -28,6 +28,7 @@ class TrainConfig:
     beta2: float = 0.95
     weight_decay: float = 0.01
     clip: float | None = 1.0
+    only: str | None = None
     log_every: int = 10
     checkpoint_every: int = 200
     keep_checkpoints: int = 2

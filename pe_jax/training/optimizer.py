@@ -15,14 +15,19 @@ def schedule(config: TrainConfig) -> optax.Schedule:
 
 def make(config: TrainConfig) -> optax.GradientTransformation:
     """The stages have names, because checkpoints store their state under them."""
+
+    def decays(weights: Weights) -> dict[str, bool]:
+        """Only the network's matrices decay: not norms, biases or an encoding's parameters."""
+        return {name: is_matrix(name) and learns(config, name) for name in weights}
+
     return optax.named_chain(
         ("clip", optax.identity() if config.clip is None else optax.clip_by_global_norm(config.clip)),
         ("adam", optax.scale_by_adam(config.beta1, config.beta2)),
-        ("decay", optax.add_decayed_weights(config.weight_decay, _decays)),
+        ("decay", optax.add_decayed_weights(config.weight_decay, decays)),
         ("rate", optax.scale_by_learning_rate(schedule(config))),
     )
 
 
-def _decays(weights: Weights) -> dict[str, bool]:
-    """Only the network's matrices decay: not norms, biases or an encoding's parameters."""
-    return {name: is_matrix(name) for name in weights}
+def learns(config: TrainConfig, name: str) -> bool:
+    """Whether the weight of this name is trained, or else frozen."""
+    return config.only is None or config.only in name.split(".")

@@ -10,11 +10,12 @@ from etils import epath
 from pe_jax import storage
 from pe_jax.data import prepare
 from pe_jax.data.dataset import Split
-from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.encodings import parse, rope
+from pe_jax.encodings.base import Encoding
 from pe_jax.errors import UserError, require
 from pe_jax.evaluation.subject import Subject
-from pe_jax.models import public, sharding
+from pe_jax.models import public, sharding, weights
 from pe_jax.models.language import LanguageModel
 from pe_jax.tasks.base import Task
 from pe_jax.training import checkpoints, run
@@ -29,7 +30,8 @@ class Source(abc.ABC):
     folder: epath.Path | None = None  # of a run, where its results are kept
     step: int | None = None  # of a run's newest checkpoint
     code_files: Sequence[str] = ()  # that making the model would import
-    scaling: str | None = None  # of RoPE, applied after training
+    variant: str | None = None  # what was changed after training, such as a scaling
+    seed: int = 0
 
     @abc.abstractmethod
     def tokenizer(self) -> Tokenizer: ...
@@ -50,6 +52,10 @@ class Source(abc.ABC):
         require(path is not None, f"{self.name} has no held-out text of its own: give some with --data")
         return prepare.prepare_held_out(prepare.DataConfig(path), self.tokenizer()).splits["validation"]
 
+    def filler(self, path: str | None) -> Tokens | None:
+        """Text to hide a needle in, if there is any."""
+        return None if path is None and self.folder is None else self.held_out(path).tokens
+
     def load(self) -> Subject:
         """The model on the active mesh, or else on every device."""
         mesh = jax.sharding.get_mesh()
@@ -61,7 +67,7 @@ class _Trained(Source):
     def __init__(self, folder: epath.Path, trust_code: bool) -> None:
         self._run, self._trust_code = run.Run(folder), trust_code
         self.name, self.folder, self.train_length = os.fspath(folder), folder, self._run.config.train.length
-        self.code_files = self._run.config.model.code_files
+        self.code_files, self.seed = self._run.config.model.code_files, self._run.config.seed
         self.step = max(checkpoints.steps(folder / run.CHECKPOINTS), default=None)
 
     def tokenizer(self) -> Tokenizer:
@@ -101,29 +107,18 @@ class _Public(Source):
         return self._model.model(mesh)
 
 
-class Scaled(Source):
-    """A source with a scaling, such as "yarn(factor=4)", in each RoPE. It stretches the training length."""
+class _Variant(Source):
+    """Another source's model, changed."""
 
-    def __init__(self, source: Source, scaling: str) -> None:
-        self._source, self._scaling = source, parse.scaling(scaling, original_length=source.train_length)
-        self.name, self.scaling, self.train_length = (
-            f"{source.name} + {scaling}",
-            scaling,
-            source.train_length,
-        )
-        self.stop_tokens, self.folder, self.step = source.stop_tokens, source.folder, source.step
-
-    def changes_model(self) -> bool:
-        return self.abstract_model().decoder.pattern != self._source.abstract_model().decoder.pattern
+    def __init__(self, source: Source, variant: str) -> None:
+        self._source, self.name, self.variant = source, f"{source.name} + {variant}", variant
+        self.train_length, self.stop_tokens, self.seed = source.train_length, source.stop_tokens, source.seed
+        self.folder, self.step = source.folder, source.step
+        if source.variant:
+            self.variant = f"{source.variant} + {variant}"
 
     def tokenizer(self) -> Tokenizer:
         return self._source.tokenizer()
-
-    def abstract_model(self) -> LanguageModel:
-        return self._apply(self._source.abstract_model())
-
-    def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
-        return self._apply(self._source.model(mesh))
 
     def task(self) -> Task | None:
         return self._source.task()
@@ -131,13 +126,50 @@ class Scaled(Source):
     def held_out(self, path: str | None, split: str = "validation") -> Split:
         return self._source.held_out(path, split)
 
+
+class Scaled(_Variant):
+    """With a scaling in each RoPE, such as "yarn(factor=4)", or on the logits of each global layer."""
+
+    def changes_model(self) -> bool:
+        return self.abstract_model().decoder.pattern != self._source.abstract_model().decoder.pattern
+
+    def abstract_model(self) -> LanguageModel:
+        return self._apply(self._source.abstract_model())
+
+    def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
+        return self._apply(self._source.model(mesh))
+
     def _apply(self, model: LanguageModel) -> LanguageModel:
-        if self._scaling is not None:
-            model.decoder.pattern = tuple(
-                kind._replace(encoding=rope.with_scaling(kind.encoding, self._scaling))
-                for kind in model.decoder.pattern
+        change, decoder = parse.adaptation(self.variant or "none", self.train_length), model.decoder
+        if isinstance(change, Encoding):
+            decoder.add_to_global_layers(change)
+        elif change is not None:
+            decoder.pattern = tuple(
+                kind._replace(encoding=rope.with_scaling(kind.encoding, change)) for kind in decoder.pattern
             )
         return model
+
+
+class Untrained(_Variant):
+    """The same architecture with new random weights: the control for what training did."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, "untrained")
+
+    def abstract_model(self) -> LanguageModel:
+        return self._source.abstract_model()
+
+    def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
+        like = self.abstract_model()
+        structure, shapes = weights.split(like)
+
+        def new() -> weights.Weights:
+            key = jax.random.key(self.seed)
+            made = LanguageModel(like.decoder.config, like.vocab_size, like.length, key)
+            return dict(zip(shapes, jax.tree.leaves(made), strict=True))
+
+        shardings = jax.tree.map(lambda x: x.sharding, sharding.placed(shapes, mesh))
+        return structure.merge(jax.jit(new, out_shardings=shardings)())
 
 
 def find(name: str, *, trust_code: bool = False) -> list[Source]:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
-from pe_jax.errors import require
+from pe_jax.errors import require, require_choice
 from pe_jax.kernels import dispatch
 from pe_jax.kernels.sharded import BATCH, CONTEXT, FSDP, TENSOR
 from pe_jax.models import sharding, weights
@@ -44,6 +44,9 @@ class Program:
             self.abstract_model = jax.eval_shape(self._new_model, self.clock(0))
             self.structure, _ = weights.split(self.abstract_model)
             self.state = sharding.placed(jax.eval_shape(self._new_state, self.clock(0)), mesh)
+        if config.train.only is not None:
+            parts = {part for name in self.state.weights for part in name.split(".") if not part.isdigit()}
+            require_choice("train.only", config.train.only, sorted(parts))
         self.batch = {
             name: jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding.of_batch(shape, mesh))
             for name, x in task.example_shapes().items()
@@ -109,7 +112,8 @@ class Program:
         parts = self.config.train.accumulate
 
         def loss(current: Weights, part: Batch, key: Array) -> tuple[Array, Array]:
-            return self.task.loss(self.structure.merge(current), part, key)
+            frozen = {n: x for n, x in current.items() if not optimizer.learns(self.config.train, n)}
+            return self.task.loss(self.structure.merge(current | jax.lax.stop_gradient(frozen)), part, key)
 
         def add(sums: Any, part: tuple[Batch, Array]) -> tuple[Any, None]:
             return jax.tree.map(jnp.add, sums, of_part(current, *part)), None

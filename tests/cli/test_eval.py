@@ -109,6 +109,22 @@ def test_each_benchmark_gives_a_table_a_plot_and_results_for_the_report(run, tmp
         assert {row["evaluation"] for row in csv.DictReader(file)} == {"length", "retrieval", *files}
 
 
+def test_the_zero_shot_table_repeats_each_benchmarks_own_figure(run, rows, tmp_path):
+    pairs, questions = (
+        samples.write(tmp_path / "b.jsonl", samples.PAIR),
+        samples.write(tmp_path / "a.jsonl", samples.ARC),
+    )
+    alone = [
+        rows("eval", name, run, "--data", path)[-1]["accuracy"]
+        for name, path in [("blimp", pairs), ("choice", questions)]
+    ]
+    found = {
+        row["benchmark"]: row["accuracy"]
+        for row in rows("eval", "zeroshot", run, "--blimp", pairs, "--arc-easy", questions)
+    }
+    assert found == {"BLiMP": alone[0], "ARC-Easy": alone[1], "mean": np.mean(alone)}
+
+
 def test_generate(run, rows, capsys):
     command = ["generate", str(run), "--prompt=salt ", "--tokens=5"]
     (row,) = rows(*command)
@@ -163,6 +179,10 @@ def test_report(run, tmp_path, capsys):
         ("eval perplexity RUN --stride 17", "would skip tokens"),
         ("eval blimp RUN --data nowhere", "does not exist"),
         ("eval blimp RUN --data sweep --limit 0", "--limit must be positive"),
+        ("eval zeroshot RUN", "name a benchmark's files"),
+        ("eval perplexity RUN --split test", "has no test split"),
+        ("eval ranks RUN", "has no accuracy on longer problems"),
+        ("eval entropy RUN --length 1k", "no held-out document is long enough"),
         ("generate sweep", "this takes one model"),
         ("generate RUN --top-k 3", "give a temperature"),
         ("generate RUN --prompt-file nowhere", "cannot read nowhere"),

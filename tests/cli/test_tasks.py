@@ -17,7 +17,10 @@ def rows(capsys, *arguments):
 
 def test_problems(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert main(["train", "position_indexing", *SMALL, "task.held_out=20", "run_dir=run"]) == 0
+    assert (
+        main(["train", "position_indexing", *SMALL, "task.held_out=20", "task.test_length=20", "run_dir=run"])
+        == 0
+    )
     stored = [
         row
         for row in json.loads((tmp_path / "run/results/accuracy.json").read_text())
@@ -26,8 +29,11 @@ def test_problems(tmp_path, capsys, monkeypatch):
     assert [r["loss"] for r in rows(capsys, "eval", "accuracy", "run")] == pytest.approx(
         [r["loss"] for r in stored]
     )
-    assert "longer" in {row["lengths"] for row in rows(capsys, "eval", "accuracy", "run", "--longest=40")}
+    assert max(row["length"] for row in rows(capsys, "eval", "accuracy", "run", "--longest=40")) > 20
     assert len(rows(capsys, "eval", "frequencies", "run", "--sequences=2")) == 8
+    assert [(row["run"], row["reciprocal_rank"]) for row in rows(capsys, "eval", "ranks", "run")] == [
+        ("pope", 1)
+    ]
     assert main(["report", "run"]) == 0
     assert "phase" in (tmp_path / "report/report.csv").read_text()
     assert main(["eval", "perplexity", "run", "--data=other.txt"]) == 2

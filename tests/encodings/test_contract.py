@@ -25,6 +25,8 @@ VARIANTS = [
     "xpos(scale_base=16, base=500, centre=100)",
     "fire(threshold=40, hidden=5)",
     "shaw(left=9, right=4)",
+    "swan(base=7.5)",
+    "llama4(original_length=20, factor=0.5)",
 ]
 
 

@@ -3,7 +3,8 @@ import pytest
 
 from pe_jax.data.dataset import Split
 from pe_jax.errors import UserError
-from pe_jax.evaluation import frequencies, plots, samples
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.analyses import frequencies, samples
 from pe_jax.models import capture
 from tests import oracle, toys
 
@@ -46,7 +47,7 @@ def test_sizes_in_the_first_layer_by_hand(encoding, channels, size):
         np.testing.assert_allclose(
             [row["phase_by_head"] for row in rows], block.attention.encoding["phase"][0].T
         )
-    assert plots.render(plots.frequencies(rows), "png")
+    assert plots.render(frequencies.plot(rows), "png")
 
 
 def test_a_model_without_frequencies_is_refused():

@@ -9,6 +9,7 @@ import pytest
 
 import pe_jax as pe
 from pe_jax.encodings import ENCODINGS
+from pe_jax.encodings.parse import parse
 from pe_jax.kernels import arguments, gpu, parity, reference
 from pe_jax.kernels.call import MASKED
 from pe_jax.kernels.parity import Case
@@ -43,7 +44,9 @@ CASES = {
         {"length": 1, "kv_length": 9 * 128, "heads": 1, "head_dim": 64, "is_causal": False},
     ),
     "rotary, more queries than keys": (
-        pe.Compose(pe.RoPE(), pe.XPos()),
+        pe.Compose(
+            pe.RoPE(), pe.XPos(), *map(parse, ["scale", "swan", "llama4(original_length=99)", "temperature"])
+        ),
         {"length": 2 * 128 + 3, "kv_length": 127, "heads": 1, "head_dim": 128, "dtype": "bfloat16"},
     ),
     "doubled width, scattered positions": (

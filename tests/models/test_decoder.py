@@ -69,7 +69,7 @@ def test_at_one_seed_all_encodings_share_their_other_weights():
         np.testing.assert_array_equal(x, np.concatenate(layers) if "stacks" in name else mixed[name])
 
 
-@pytest.mark.parametrize("encoding", ["learned+fox", "fire", "t5+pope"])
+@pytest.mark.parametrize("encoding", ["learned+fox", "fire", "t5+pope", "conv(3), rope+chunk(3)"])
 def test_packed_documents_neither_see_each_other_nor_know_their_place(encoding):
     model, segments = noisy(encoding=encoding), np.array([[1] * 4 + [2] * 7] * 2)
     alone = logits(model, np.roll(TOKENS, -4, axis=1), segment_ids=np.ones_like(segments))

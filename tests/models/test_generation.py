@@ -9,13 +9,17 @@ from tests import toys
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 13), np.int32)
 PADDING = 4  # before the second row
-QUICK = ("fox", "learned", "pope")  # a carry with side values, absolute positions, and widened keys
+LOCAL = "conv(3)+chunk(4)+llama4(original_length=5)"
+QUICK = ("fox", "learned", "pope", LOCAL)  # a carry, absolute positions, widened keys, and local mixing
 SCALED = "t5+rope(scaling=dynamic(factor=2, original_length=4))"
 
 
 @pytest.mark.parametrize(
     "encoding",
-    [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in (*ENCODINGS, SCALED)],
+    [
+        pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
+        for name in (*ENCODINGS, SCALED, LOCAL)
+    ],
 )
 def test_the_cache_changes_nothing(encoding):
     """A windowed and a full layer, rows that start at different slots, and chunks of 1 and of 5."""

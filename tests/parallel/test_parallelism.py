@@ -62,7 +62,7 @@ def loss_and_gradients(encoding, kind):
         pytest.param(
             encoding, kind, marks=() if kind == "mix" or (encoding, kind) in QUICK else pytest.mark.slow
         )
-        for encoding in ENCODINGS
+        for encoding in (*ENCODINGS, "conv(3)+chunk(10)")
         for kind in MESHES
     ],
 )

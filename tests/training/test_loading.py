@@ -40,6 +40,19 @@ def test_a_sweep_is_a_product_and_a_setting_replaces_its_axis():
     assert [run.model.encoding for run in patterns] == ["rope(base=9, fraction=0.5)", "rope, nope"]
 
 
+def test_a_file_extends_another_or_a_preset(tmp_path):
+    (tmp_path / "base.yaml").write_text(
+        "extends: quickstart\ntask: retrieval\nmodel: {encoding: t5, layers: 2}"
+    )
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\nmodel: {layers: 6}\ntask: {share: 0.1}")
+    (config,) = loading.load([str(tmp_path / "mine.yaml")]).runs
+    assert (config.model.encoding, config.model.layers, config.train.batch_size) == ("t5", 6, 8)
+    assert (config.task.name, config.task.share) == ("retrieval", 0.1)
+    (tmp_path / "base.yaml").write_text("extends: mine.yaml")
+    with pytest.raises(UserError, match="extends itself"):
+        loading.load([str(tmp_path / "mine.yaml")])
+
+
 @pytest.mark.parametrize("preset", loading.presets())
 def test_every_preset_loads_and_is_stored_without_loss(preset, tmp_path):
     for config in loading.load([preset]).runs:

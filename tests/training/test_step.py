@@ -86,6 +86,7 @@ def test_weight_decay_spares_norms_and_encodings(tiny):
             "model.norm_epsilon=1e-3",
             "model.bias=true",
         ),
+        *("model.init_scale=0.1", "train.only=up"),
         *("model.dropout=0.1", "model.remat=true", "model.attention=reference", "train.learning_rate=1"),
         *(
             "train.decay_to=0.5",

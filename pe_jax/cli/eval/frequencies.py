@@ -3,13 +3,14 @@
 import argparse
 
 from pe_jax.cli.eval import analyses, subjects
-from pe_jax.evaluation import frequencies, plots, statistics
+from pe_jax.evaluation import statistics
+from pe_jax.evaluation.analyses import frequencies
 from pe_jax.evaluation.report.tables import Metric, Summary
 
 VIEW = subjects.View(
     "frequencies",
     columns={"run": "", "layer": "d", "band": "", "query": ".3f", "key": ".3f", "phase": ".3f"},
-    plot=plots.frequencies,
+    plot=frequencies.plot,
     summary=Summary(("band",), (Metric("query", "query size"), Metric("key", "key size"), Metric("phase"))),
     condense=lambda rows: statistics.means(rows, ("layer", "band"), "query", "key", "phase"),
 )
@@ -20,4 +21,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    analyses.measure(arguments, VIEW, frequencies.evaluate, check=frequencies.check)
+    analyses.measure(
+        arguments, VIEW, frequencies.evaluate, lambda s: frequencies.check(s.name, s.abstract_model())
+    )

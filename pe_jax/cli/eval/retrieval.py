@@ -7,7 +7,6 @@ from pe_jax.cli.eval import subjects
 from pe_jax.evaluation import length, plots, retrieval
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.tasks import needles
-from pe_jax.training.sources import Source
 
 VIEW = subjects.View(
     "retrieval",
@@ -36,7 +35,7 @@ VIEW = subjects.View(
 
 def configure(parser: argparse.ArgumentParser) -> None:
     subjects.configure(parser)
-    parser.add_argument("--tasks", help=f"some of {','.join(needles.KINDS)} (default: all)")
+    parser.add_argument("--tasks", help=f"some of {','.join(needles.KINDS)} (default: the first three)")
     parser.add_argument("--lengths", help="such as 128,1k,8k (default: 1, 2, 4 and 10 x the training length)")
     parser.add_argument("--depths", help="from 0, the start, to 1, the end (default: 0,0.25,0.5,0.75,1)")
     parser.add_argument("--trials", type=int, help=f"problems a cell (default: {retrieval.DEFAULT_TRIALS})")
@@ -50,21 +49,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     asked = values.convert(tuple[int, ...] | None, arguments.lengths, "--lengths")
-    kinds = values.convert(tuple[str, ...], (arguments.tasks or ",".join(needles.KINDS)).lower(), "--tasks")
+    kinds = values.convert(
+        tuple[str, ...], (arguments.tasks or ",".join(needles.STANDARD)).lower(), "--tasks"
+    )
     depths = values.convert(tuple[float, ...] | None, arguments.depths, "--depths")
     given = {"depths": depths, "trials": arguments.trials, "seed": arguments.seed}
     with subjects.opened(arguments) as models:
         train_length = min(source.train_length for source in models)
         lengths = length.choose_lengths(asked, train_length, [s.abstract_model() for s in models], [])
         grid = retrieval.Grid(kinds, lengths, **{key: x for key, x in given.items() if x is not None})
-
-        def problems(source: Source) -> retrieval.Cells:
-            has_text = arguments.data is not None or source.folder is not None
-            return grid.problems(
-                source.tokenizer(), source.held_out(arguments.data).tokens if has_text else None
-            )
-
-        cells = {source: problems(source) for source in models}
+        cells = {s: grid.problems(s.tokenizer(), s.filler(arguments.data)) for s in models}
         subjects.measure(
             arguments,
             VIEW,

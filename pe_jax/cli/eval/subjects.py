@@ -17,6 +17,7 @@ from pe_jax import storage, values
 from pe_jax.cli import common
 from pe_jax.console import stderr
 from pe_jax.encodings import parse
+from pe_jax.encodings.base import Encoding
 from pe_jax.errors import require
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.report.tables import Summary
@@ -28,7 +29,19 @@ from pe_jax.training.sources import Source
 log = logging.getLogger(__name__)
 
 # The arguments that choose the models or the output. The others say what was measured.
-_SHARED = ("runs", "scaling", "plot", "mesh", "trust_code", "json", "coordinator", "hosts", "host_index")
+_SHARED = (
+    "runs",
+    "scaling",
+    "untrained",
+    "multiple",
+    "plot",
+    "mesh",
+    "trust_code",
+    "json",
+    "coordinator",
+    "hosts",
+    "host_index",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +87,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot", metavar="FILE", help="a .png, .pdf or .svg (default: in the runs' directory)"
     )
-    add_model_options(parser, "scalings of RoPE to evaluate each model with, such as 'none,yarn(factor=4)'")
+    add_model_options(parser, "scalings of RoPE or of the logits to try, such as 'none,yarn(factor=4),swan'")
     common.add_json(parser)
 
 
@@ -117,7 +130,11 @@ def opened(arguments: argparse.Namespace) -> Iterator[list[Source]]:
     found = [each for name in arguments.runs for each in sources.find(name, trust_code=arguments.trust_code)]
     common.connect(arguments)
     with jax.set_mesh(sharding.make_mesh(mesh)):
-        yield _with_scalings(found, values.split(arguments.scaling))
+        models = _with_scalings(found, values.split(arguments.scaling))
+        controls = (
+            [sources.Untrained(each) for each in models] if getattr(arguments, "untrained", False) else []
+        )
+        yield [*models, *controls]
 
 
 def measure(
@@ -137,16 +154,16 @@ def measure(
         about = {
             "evaluation": view.name,
             "settings": settings,
-            "scaling": source.scaling,
+            "scaling": source.variant,
             "step": source.step,
         }
         rows += (measured := [row | about for row in measured])
         if source.folder is not None and hosts.is_leader():
-            label = hashlib.sha256(repr((settings, source.scaling)).encode()).hexdigest()[:8]
+            label = hashlib.sha256(repr((settings, source.variant)).encode()).hexdigest()[:8]
             with _unless_read_only("the results"):
                 storage.write_json(source.folder / run.RESULTS / f"{view.name}.{label}.json", measured)
     if hosts.is_leader():
-        view.show(rows, _plot_path(arguments, view.name), as_json=arguments.json)
+        view.show(rows, plot_path(arguments, view.name), as_json=arguments.json)
 
 
 def measure_each(
@@ -161,10 +178,11 @@ def _with_scalings(found: Sequence[Source], scalings: Sequence[str]) -> list[Sou
     """Each model with each scaling. One that a scaling cannot change appears once, as it is."""
     variants: dict[str, Source] = {}
     for text in scalings:
-        is_none = parse.scaling(text, original_length=2) is None
+        is_none = parse.adaptation(text, 2) is None
         scaled = [source if is_none else sources.Scaled(source, text) for source in found]
         changed = [isinstance(each, sources.Scaled) and each.changes_model() for each in scaled]
-        require(is_none or any(changed), f"--scaling {text} changes nothing: it needs a model with RoPE")
+        needs = "a layer with no window" if isinstance(parse.adaptation(text, 2), Encoding) else "RoPE"
+        require(is_none or any(changed), f"--scaling {text} changes nothing: it needs a model with {needs}")
         for source, variant, differs in zip(found, scaled, changed, strict=True):
             if not (differs or is_none):
                 log.info("--scaling %s does not change %s, which is taken as it is.", text, source.name)
@@ -172,7 +190,7 @@ def _with_scalings(found: Sequence[Source], scalings: Sequence[str]) -> list[Sou
     return list(variants.values())
 
 
-def _plot_path(arguments: argparse.Namespace, name: str) -> epath.Path:
+def plot_path(arguments: argparse.Namespace, name: str) -> epath.Path:
     """Where the plot goes: with the one run or sweep that was named, and otherwise here."""
     if arguments.plot:
         return storage.path(arguments.plot)

@@ -46,9 +46,10 @@ def _lines(table: Table, groups: Sequence[str]) -> Figure:
             axes.fill_between(x, mean - spread, mean + spread, color=colour, alpha=0.15, lw=0)
         axes.set(title=plots.literal(" ".join(map(str, panel))), xlabel=table.by[-1])
         axes.spines[["top", "right"]].set_visible(False)
-        if table.by[-1] == "length":
+        if table.by[-1] in ("length", "position"):
             plots.length_axis(axes, set())
-            axes.set_xticks(ticks := sorted({cell[-1] for cell in cells}), map(values.short, ticks))
+        if len(ticks := sorted({cell[-1] for cell in cells})) <= 8:
+            axes.set_xticks(ticks, map(values.short, ticks))
     result.axes[0].set_ylabel(table.metric)
     result.legend(lines.values(), map(plots.literal, lines), loc="outside lower center", frameon=False)
     return result

@@ -27,6 +27,7 @@ def longest(split: Split) -> int:
 def choose(split: Split, length: int, count: int) -> Sample:
     """Up to `count` sequences that do not overlap, each inside one document, spread evenly over the split."""
     most = longest(split)
+    require(length >= 4, f"an analysis needs a length of 4 or more, not {length}")
     require(
         length <= most, f"no held-out document is long enough for length {length}: the longest has {most}"
     )
@@ -47,6 +48,17 @@ def captured(
     for start in range(0, len(tokens), size):
         yield from capture.layers(subject.model, tokens[start : start + size])
         progress((start + size) / len(tokens))
+
+
+def rising(limit: int) -> Int[np.ndarray, "count"]:
+    """Whole numbers from 1 to `limit`, two to each doubling."""
+    steps = np.round(2 ** (np.arange(2 * limit.bit_length()) / 2)).astype(int)
+    return np.unique([*steps[steps < limit], limit])
+
+
+def late_queries(length: int) -> Int[np.ndarray, "count"]:
+    """Up to 32 places spread over the second half of a sequence, so that each has the first half before it."""
+    return np.unique(np.linspace(length // 2, length - 1, 32).round().astype(int))
 
 
 def _sizes(split: Split) -> np.ndarray:

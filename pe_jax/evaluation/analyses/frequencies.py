@@ -2,10 +2,13 @@
 
 import collections
 from collections.abc import Iterator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from pe_jax.encodings import angles
 from pe_jax.encodings.base import Context, Encoding, Params
@@ -13,7 +16,8 @@ from pe_jax.encodings.compose import Compose
 from pe_jax.encodings.pope import PoPE
 from pe_jax.encodings.rope import RoPE
 from pe_jax.errors import require
-from pe_jax.evaluation import samples
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
 from pe_jax.models.language import LanguageModel
 
@@ -49,6 +53,31 @@ def evaluate(subject: Subject, sample: samples.Sample, progress: Progress = unwa
                 row |= {"phase": phases.mean(), "phase_by_head": phases.tolist()}
             rows.append(row)
     return rows
+
+
+def plot(rows: Rows) -> Figure:
+    """For each run, layer x frequency maps of how much queries and keys use each, and of the mean phase."""
+    runs, titles = (
+        plots.distinct(rows, "run"),
+        {"query": "query size", "key": "key size", "phase": "phase (radians)"},
+    )
+    figure = Figure(figsize=(11, 2.7 * len(runs)), layout="constrained")
+    for run, strip in zip(runs, figure.subfigures(len(runs), squeeze=False).flat, strict=True):
+        strip.suptitle(plots.literal(run), fontweight="bold", fontsize="medium")
+        own = [row for row in rows if row["run"] == run]
+        for (key, title), axes in zip(titles.items(), strip.subplots(1, 3), strict=True):
+            grid = np.full([1 + max(row[index] for row in own) for index in ("layer", "channel")], np.nan)
+            for row in own:
+                grid[row["layer"], row["channel"]] = row.get(key, np.nan)
+            if np.isnan(grid).all():
+                axes.set_visible(False)
+                continue
+            limits: dict[str, Any] = {"cmap": "magma", "vmax": 0} if key == "phase" else {"vmin": 0}
+            strip.colorbar(axes.imshow(grid, aspect="auto", origin="lower", **limits), ax=axes)
+            axes.set(title=title, xlabel="frequency, from fast to slow", ylabel="layer")
+            for axis in (axes.xaxis, axes.yaxis):
+                axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure
 
 
 def _rotating(encoding: Encoding, params: Params) -> Iterator[tuple[RoPE | PoPE, Params]]:

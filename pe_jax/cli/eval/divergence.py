@@ -1,0 +1,41 @@
+"""Measures how unlike each model's attention patterns are from another model's, layer by layer."""
+
+import argparse
+import functools
+
+from pe_jax.cli.eval import analyses, subjects
+from pe_jax.errors import require
+from pe_jax.evaluation.analyses import divergence
+from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.training import sources
+
+VIEW = subjects.View(
+    "divergence",
+    columns={"run": "", "layer": "d", "divergence": ".3f", "mean_over_heads": ".3f"},
+    plot=divergence.plot,
+    summary=Summary(("layer",), (Metric("divergence"),)),
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    analyses.configure(parser)
+    parser.add_argument("--against", metavar="RUN", required=True, help="the model to compare each with")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    other = sources.one(arguments.against, trust_code=arguments.trust_code)
+    load = functools.cache(other.load)
+
+    def check(source: sources.Source) -> None:
+        same = source.tokenizer().content == other.tokenizer().content
+        require(
+            same,
+            f"{source.name} and {other.name} have different tokenizers, so their patterns do not line up",
+        )
+
+    analyses.measure(
+        arguments,
+        VIEW,
+        lambda subject, sample, shown: divergence.evaluate(subject, load(), sample, shown),
+        check,
+    )

@@ -1,0 +1,24 @@
+"""Measures how alike the residual stream is at each lag, and the adjacency score."""
+
+import argparse
+
+from pe_jax.cli.eval import analyses, subjects
+from pe_jax.evaluation import statistics
+from pe_jax.evaluation.analyses import similarity
+from pe_jax.evaluation.report.tables import Metric, Summary
+
+VIEW = subjects.View(
+    "similarity",
+    columns={"run": "", "layer": "d", "adjacency": ".3f", "cosine": ".3f"},
+    plot=similarity.plot,
+    summary=Summary(("layer",), (Metric("adjacency"),)),
+    condense=lambda rows: statistics.means(rows, ("layer",), "adjacency", "cosine"),
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    analyses.configure(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    analyses.measure(arguments, VIEW, similarity.evaluate)

@@ -1,0 +1,92 @@
+"""Factors on the logits, which keep attention sharp as the keys grow in number.
+
+Each multiplies the queries, so a bias is not scaled. Compose one after the encoding that it is to scale.
+"""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from pe_jax.encodings.base import Context, Encoding, Params, clamp
+from pe_jax.errors import require, require_positive
+
+
+@dataclasses.dataclass(frozen=True)
+class ConstantScale(Encoding):
+    """Multiplies every logit by `factor` (Wang et al. 2024, arXiv 2404.12224)."""
+
+    factor: float = 1.2
+
+    def __post_init__(self) -> None:
+        require_positive("scale", self, "factor")
+
+    def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
+        return q * self.factor
+
+
+@dataclasses.dataclass(frozen=True)
+class SwanScale(Encoding):
+    """Multiplies the logits of the query at n by the logarithm of `base` + n to that base (arXiv 2504.08719).
+
+    The paper fits its base and does not print it, so the default is ours.
+    """
+
+    base: float = 1024.0
+
+    def __post_init__(self) -> None:
+        require(self.base > 1, f"swan.base must be over 1, not {self.base}")
+
+    @property
+    def shift_invariant(self) -> bool:
+        return False
+
+    def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
+        return q * (jnp.log(self.base + positions.astype(jnp.float32)) / math.log(self.base))[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama4Scale(Encoding):
+    """Multiplies the logits of the query at n by 1 + factor * ln(1 + floor((n + 1) / original_length))."""
+
+    factor: float = 0.1
+    original_length: int = 8192
+
+    def __post_init__(self) -> None:
+        require_positive("llama4", self, "factor", "original_length")
+
+    @property
+    def shift_invariant(self) -> bool:
+        return False
+
+    def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
+        whole = (positions + 1) // self.original_length
+        return q * (1 + self.factor * jnp.log1p(whole.astype(jnp.float32)))[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Temperature(Encoding):
+    """Multiplies each head's logits by a learned factor: its inverse temperature (arXiv 2404.12224).
+
+    Attributes:
+        initial: Where every factor starts.
+        minimum: The least that one can become.
+    """
+
+    initial: float = 1.2
+    minimum: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(0 <= self.minimum <= self.initial, f"{self} needs 0 <= minimum <= initial")
+
+    def init(
+        self, key: PRNGKeyArray, *, num_heads: int, head_dim: int, model_dim: int | None = None
+    ) -> Params:
+        return {"temperature": jnp.full(num_heads, self.initial, jnp.float32)}
+
+    def project(self, params: Params) -> Params:
+        return {"temperature": jnp.maximum(params["temperature"], self.minimum)}
+
+    def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
+        return q * clamp(params["temperature"][context.head], self.minimum, None)

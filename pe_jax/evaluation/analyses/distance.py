@@ -1,0 +1,47 @@
+"""How far back does each layer attend?"""
+
+import collections
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.analyses import samples
+from pe_jax.evaluation.analyses.samples import Sample
+from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
+
+
+def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -> Rows:
+    """One row for each layer and range of distances, for queries in the second half of the sequences.
+
+    A token is at distance 1 from itself, and a range ends at its `distance` and starts past half of that.
+    `mass` is its share of attention, and `peaks` of the heads' strongest keys (as in arXiv 2305.19466).
+    """
+    length = sample.tokens.shape[1]
+    ends = 2 ** np.arange((length - 1).bit_length() + 1)
+    totals, kinds = collections.defaultdict(lambda: np.zeros((3, len(ends)))), {}
+    for layer in samples.captured(subject, sample.tokens, progress):
+        kinds[layer.number] = str(layer.kind)
+        for rows, weights in layer.attention(samples.late_queries(length)):
+            distances = 1 + np.abs(rows[:, None] - np.arange(length))
+            mass = weights.sum(axis=(0, 1))
+            peaks = (np.arange(length) == weights.argmax(axis=-1)[..., None]).sum(axis=(0, 1))
+            ranges = np.searchsorted(ends, distances).ravel()
+            totals[layer.number] += [
+                np.bincount(ranges, x.ravel(), len(ends)) for x in (mass, peaks, mass * distances)
+            ]
+    return [
+        {"run": subject.name, "layer": number, "kind": kinds[number], "distance": int(end)}
+        | {
+            "mass": mass[n] / mass.sum(),
+            "peaks": peaks[n] / peaks.sum(),
+            "mean_distance": moment.sum() / mass.sum(),
+        }
+        for number, (mass, peaks, moment) in totals.items()
+        for n, end in enumerate(ends)
+    ]
+
+
+def plot(rows: Rows) -> Figure:
+    labels = {"mass": "share of attention", "peaks": "share of strongest keys"}
+    return plots.panels(rows, "run", "layer", "distance", labels, log=True)

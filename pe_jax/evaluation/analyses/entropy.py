@@ -1,0 +1,40 @@
+"""How flat is attention, by position? A NoPE model fails where it flattens (Wang et al., arXiv 2404.12224)."""
+
+import collections
+import math
+
+import numpy as np
+from matplotlib.figure import Figure
+from scipy import special
+
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.analyses import samples
+from pe_jax.evaluation.analyses.samples import Sample
+from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
+
+
+def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -> Rows:
+    """One row for each layer and position, which counts from 1. `uniform` is the most that the mask allows."""
+    length = sample.tokens.shape[1]
+    positions = np.unique([*samples.rising(length), min(subject.train_length, length)])
+    found, kinds = collections.defaultdict(list), {}
+    for layer in samples.captured(subject, sample.tokens, progress):
+        parts = [
+            [
+                special.entr(special.softmax(logits, axis=-1)).sum(axis=-1),
+                np.log(np.isfinite(logits).sum(axis=-1)),
+            ]
+            for _, logits in layer.logits(positions - 1)
+        ]
+        found[layer.number].append(np.concatenate(parts, axis=-1).mean(axis=(1, 2)) / math.log(2))
+        kinds[layer.number] = str(layer.kind)
+    return [
+        {"run": subject.name, "layer": number, "kind": kinds[number], "position": int(position)}
+        | {"entropy": bits, "uniform": most, "train_length": subject.train_length}
+        for number, batches in found.items()
+        for position, bits, most in zip(positions, *np.mean(batches, axis=0).tolist(), strict=True)
+    ]
+
+
+def plot(rows: Rows) -> Figure:
+    return plots.panels(rows, "run", "layer", "position", {"entropy": "entropy (bits)"}, log=True)

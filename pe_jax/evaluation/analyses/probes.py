@@ -1,0 +1,85 @@
+"""Can a token's position be read from a layer's state? The probe is that of Haviv et al. (arXiv 2203.16634)."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int
+from matplotlib.figure import Figure
+
+from pe_jax.errors import require
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.analyses import samples
+from pe_jax.evaluation.analyses.samples import Sample
+from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
+
+_CLASSES = 128  # at most; a longer range of positions has that many evenly spaced ones probed
+_STEPS, _BATCH, _RATE, _WIDEST = 300, 256, 1e-2, 512
+
+
+def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -> Rows:
+    """One row for each layer's output, with the input as layer 0, inside and beyond the training length.
+
+    Each has a probe of its own. The error is its mean distance from the true position, on documents that it
+    was not fitted to, and `chance` is that of a uniform guess.
+    """
+    is_test = np.unique(sample.documents, return_inverse=True)[1] % 3 == 1
+    require(
+        is_test.any(), "a probe is scored on other documents than it is fitted to, so it needs two or more"
+    )
+    length = sample.tokens.shape[1]
+    edge = min(subject.train_length, length)
+    ranges = {
+        name: np.linspace(start, stop - 1, min(stop - start, _CLASSES)).round().astype(int)
+        for name, start, stop in [("inside", 0, edge), ("beyond", edge, length)]
+        if stop - start > 1
+    }
+    states = collections.defaultdict(list)
+    for layer in samples.captured(subject, sample.tokens, progress):
+        for number, stream in layer.streams():
+            for name, positions in ranges.items():
+                states[name, number].append(stream[:, positions])
+
+    rows = []
+    for (name, number), parts in sorted(states.items(), key=lambda item: item[0][0] == "beyond"):
+        positions, found = ranges[name], np.concatenate(parts)
+        error = np.abs(positions[guess(found[~is_test], found[is_test])] - positions).mean()
+        chance = np.abs(positions[:, None] - positions).mean()
+        row = {"run": subject.name, "positions": name, "layer": number, "error": error, "chance": chance}
+        rows.append(row | {"relative_error": error / chance, "sequences": int(is_test.sum())})
+    return rows
+
+
+def guess(known: Float[np.ndarray, "N C D"], unknown: Float[np.ndarray, "M C D"]) -> Int[np.ndarray, "M C"]:
+    """Fits an MLP to tell each state's place along C, and gives its guess for each of the other states."""
+    mean, spread = known.mean(axis=(0, 1)), known.std(axis=(0, 1)) + 1e-6
+    return np.asarray(_fit_and_guess((known - mean) / spread, (unknown - mean) / spread))
+
+
+def plot(rows: Rows) -> Figure:
+    return plots.panels(rows, "positions", "run", "layer", {"relative_error": "probe's error / chance"})
+
+
+@jax.jit
+def _fit_and_guess(known: Array, unknown: Array) -> Array:
+    count, classes, width = known.shape
+    hidden, (first, rest) = min(2 * width, _WIDEST), jax.random.split(jax.random.key(0))
+    start = jax.random.normal(first, (width, hidden)) / width**0.5, jnp.zeros((hidden, classes))
+    adam = optax.adam(optax.cosine_decay_schedule(_RATE, _STEPS))
+
+    def logits(weights: tuple, x: Array) -> Array:
+        return jax.nn.relu(x @ weights[0]) @ weights[1]
+
+    def loss(weights: tuple, key: Array) -> Array:
+        sequences, places = jnp.divmod(jax.random.randint(key, (_BATCH,), 0, count * classes), classes)
+        found = logits(weights, known[sequences, places])
+        return optax.softmax_cross_entropy_with_integer_labels(found, places).mean()
+
+    def step(state: tuple, key: Array) -> tuple[tuple, None]:
+        updates, moments = adam.update(jax.grad(loss)(state[0], key), state[1])
+        return (optax.apply_updates(state[0], updates), moments), None
+
+    (weights, _), _ = jax.lax.scan(step, (start, adam.init(start)), jax.random.split(rest, _STEPS))
+    return logits(weights, unknown).argmax(axis=-1)

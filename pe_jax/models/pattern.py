@@ -1,0 +1,70 @@
+"""A model's layers as one line of text, such as `3*rope+window(32), nope`."""
+
+import re
+from typing import NamedTuple
+
+from pe_jax import values
+from pe_jax.encodings import parse
+from pe_jax.encodings.base import Encoding
+from pe_jax.encodings.compose import Compose
+from pe_jax.errors import require
+
+_REPEAT = re.compile(r"(?s)(?:(\d{1,9})\s*\*)?\s*(.*)")
+_TERM = re.compile(r"(?is)(window|chunk|conv)\s*(?:\((.*)\))?")
+
+
+class LayerKind(NamedTuple):
+    """What may differ from one layer to the next."""
+
+    encoding: Encoding
+    window: int | None  # how many tokens it sees at most, its own included
+    chunk: int | None = None  # it sees only the tokens whose position // chunk is its own
+    conv: int | None = None  # how many tokens a convolution mixes before attention
+
+    def __str__(self) -> str:
+        parts = self.encoding.parts if isinstance(self.encoding, Compose) else [self.encoding]
+        sizes = {"window": self.window != self.chunk and self.window, "chunk": self.chunk, "conv": self.conv}
+        return "+".join(
+            [type(part).__name__ for part in parts] + [f"{k}({n})" for k, n in sizes.items() if n]
+        )
+
+
+class Entry(NamedTuple):
+    """A run of like layers. Its encoding is still text, so that reading a config imports nothing."""
+
+    repeats: int
+    encoding: str
+    sizes: dict[str, int]  # of its window, chunk and conv
+
+    def __str__(self) -> str:
+        terms = "+".join([self.encoding, *(f"{name}({size})" for name, size in self.sizes.items())])
+        return terms if self.repeats == 1 else f"{self.repeats}*{terms}"
+
+    def kind(self, length: int, window: int | None) -> LayerKind:
+        """For sequences of `length` tokens, with `window` unless the entry has its own."""
+        window, chunk = self.sizes.get("window", window), self.sizes.get("chunk")
+        reach = min(filter(None, (window, chunk)), default=None)
+        return LayerKind(parse.parse(self.encoding).at_length(length), reach, chunk, self.sizes.get("conv"))
+
+
+def entries(line: str) -> list[Entry]:
+    """The entries of a line, each in the form that means the same from anywhere.
+
+    >>> [str(entry) for entry in entries("3 * RoPE + window(1k), conv(4)")]
+    ['3*rope+window(1024)', 'nope+conv(4)']
+    """
+    return [_entry(text) for text in values.split(line)]
+
+
+def _entry(text: str) -> Entry:
+    repeats, terms = _REPEAT.findall(text)[0]
+    require(int(repeats or 1) > 0, f"{text!r} has no layers: leave it out")
+    encodings, sizes = [], {}
+    for term in values.split(terms, "+"):
+        if not (found := _TERM.fullmatch(term)):
+            encodings.append(parse.canonical(term))
+            continue
+        require((name := found[1].lower()) not in sizes, f"{text!r} has two of {name}")
+        sizes[name], least = values.convert(int, found[2] or "", f"the N of {name}(N)"), 1 + (name == "conv")
+        require(sizes[name] >= least, f"the N of {name}(N) must be {least} or more, not {sizes[name]}")
+    return Entry(int(repeats or 1), "+".join(encodings) or "nope", sizes)

@@ -1,0 +1,83 @@
+"""Every analysis from the command line, on a hybrid that was really trained."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+
+from pe_jax.cli import main
+from pe_jax.evaluation import plots
+from pe_jax.models import weights
+from pe_jax.training import sources
+
+
+@pytest.fixture(scope="module")
+def run(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hybrid")
+    settings = (
+        "model.layers=2",
+        "model.encoding=rope+window(4), nope",
+        "train.steps=2",
+        "model.attention=reference",
+    )
+    assert main(["train", *tiny, *settings, f"run_dir={folder}"]) == 0
+    return folder
+
+
+@pytest.fixture
+def rows(capsys):
+    def of(*arguments):
+        capsys.readouterr()
+        assert main(["eval", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return of
+
+
+def test_each_gives_a_table_a_plot_a_control_and_a_report(run, capsys, tmp_path, monkeypatch):
+    options = {"divergence": [f"--against={run}"], "mass": ["--task=span"]}
+    names = "frequencies", "probes", "similarity", "readout", "entropy", "distance", *options
+    for name in names:
+        assert (
+            main(
+                [
+                    "eval",
+                    name,
+                    str(run),
+                    "--length=32",
+                    "--sequences=4",
+                    "--untrained",
+                    *options.get(name, []),
+                ]
+            )
+            == 0
+        )
+        assert f"{run} + untrained" in capsys.readouterr().out
+        assert (run / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    monkeypatch.setattr(plots, "render", lambda figure, kind: b"")
+    assert main(["report", str(run), f"--out={tmp_path}"]) == 0
+    with (tmp_path / "report.csv").open() as file:
+        controlled = {
+            row["evaluation"] for row in csv.DictReader(file) if row["group"].endswith("+ untrained")
+        }
+    assert controlled == set(names)
+
+
+def test_a_logit_scale_acts_only_where_its_formula_says(run, rows):
+    scalings = "--scaling=none,llama4(original_length=17, factor=9)"
+    plain_short, plain_long, short, long = rows("length", run, "--lengths=16,32", "--tokens=16", scalings)
+    assert short["loss"] == pytest.approx(plain_short["loss"], abs=1e-7)
+    assert long["loss"] != plain_long["loss"]
+
+
+def test_fitting_temperatures_moves_nothing_else(run, rows, tmp_path):
+    found = rows("temperature", run, "--length=32", "--steps=3", f"--out={tmp_path}")
+    assert [(row["layer"], row["head"]) for row in found] == [(1, 0), (1, 1)]
+    assert all(1 <= row["factor"] != pytest.approx(1.2) for row in found)
+    before, after = (
+        weights.split(sources.one(str(path)).load().model)[1] for path in (run, tmp_path / run.name)
+    )
+    assert after.keys() - before == {"decoder.stacks.1.attention.encoding.1.temperature"}
+    for name, weight in before.items():
+        np.testing.assert_array_equal(after[name], weight)
