@@ -1,6 +1,6 @@
 """The modelled cost of causal attention on a TPU, forward and backward, against splash attention.
 
-    python benchmarks/tpu_cost.py                        # every row: about 15 minutes of compiling
+    python benchmarks/tpu_cost.py                        # every row: about 10 minutes of compiling
     python benchmarks/tpu_cost.py --chips v5e --encodings t5 --lengths 8192 --widths 64
 
 It needs libtpu (pip install 'jax[tpu]') and no chip. Both sides go through the real compiler and one

@@ -1,6 +1,5 @@
 """MIDI performances as REMI tokens, through MidiTok, and the catalogues that say which piece each is of."""
 
-import csv
 import functools
 import importlib.metadata
 import logging
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from pe_jax.data import text
+from pe_jax.data import tables
 from pe_jax.data.dataset import Piece
 from pe_jax.data.tokenizers import Symbols, Tokens
 from pe_jax.errors import UserError, optional, require, require_choice
@@ -20,12 +19,12 @@ log = logging.getLogger(__name__)
 
 SUFFIXES = ".mid", ".midi"
 
-# The columns for the file, the composer and the title, in MAESTRO's catalogue and in ASAP's.
-_CATALOGUES = (
-    ("midi_filename", "canonical_composer", "canonical_title"),
-    ("midi_performance", "composer", "title"),
-    ("midi_score", "composer", "title"),
-)
+# From the column of files to those of the composer and the title, in MAESTRO's catalogue and in ASAP's.
+_CATALOGUES = {
+    "midi_filename": ("canonical_composer", "canonical_title"),
+    "midi_performance": ("composer", "title"),
+    "midi_score": ("composer", "title"),
+}
 
 
 class Entry(NamedTuple):
@@ -105,23 +104,16 @@ def _remi() -> Any:
 
 
 def _is_catalogue(path: epath.Path) -> bool:
-    if path.suffix.lower() != ".csv" or path.name.startswith("."):
-        return False
-    header = next(text.lines(path), (0, ""))[1]
-    return any(columns[0] in header for columns in _CATALOGUES)
+    is_table = path.suffix.lower() in (".csv", ".tsv") and not path.name.startswith(".")
+    return is_table and tables.header(path, *_CATALOGUES) is not None
 
 
 def _listed(path: epath.Path) -> Iterator[tuple[str, Entry]]:
-    rows = csv.DictReader(text.read(path).strip().splitlines(keepends=True))
-    kinds = [columns for columns in _CATALOGUES if set(columns) <= set(rows.fieldnames or ())]
-    require(kinds, f"{path}, line 1: expected the columns {', '.join(_CATALOGUES[0])}, separated by commas")
-    try:
-        for row in rows:
-            where = f"{path}, line {rows.line_num}"
-            require(None not in (*row, *row.values()), f"{where}: it has not one field for each column")
-            if split := row.get("split"):
-                require_choice(f"split in {where}:", split, ("train", "validation", "test"))
-            for file, composer, title in kinds:
-                yield str(path.parent / row[file]), Entry(f"{row[composer]}: {row[title]}", split)
-    except csv.Error as error:
-        raise UserError(f"{path}, line {rows.line_num}: {error}") from None
+    for where, row in tables.rows(path, *_CATALOGUES):
+        if split := row.get("split", "").lower() or None:
+            require_choice(f"split in {where}:", split, ("train", "validation", "test"))
+        for file in row.keys() & _CATALOGUES:
+            composer, title = _CATALOGUES[file]
+            require(row.get(title) and composer in row, f"{where}: it needs a {composer} and a {title}")
+            piece = " ".join(f"{row[composer]}: {row[title]}".split())
+            yield str(path.parent / row[file].replace("\\", "/")), Entry(piece, split)

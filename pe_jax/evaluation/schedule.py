@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pe_jax.errors import require, require_positive
-from pe_jax.evaluation import accuracy, length, perplexity, retrieval
+from pe_jax.evaluation import accuracy, length, perplexity, retrieval, statistics
 from pe_jax.evaluation.subject import Subject
 from pe_jax.tasks.base import Task
 from pe_jax.tasks.problems import HELD_OUT
@@ -53,7 +53,10 @@ def _retrieval(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluatio
     def evaluate(name: str, model: Any) -> Outcome:
         rows = retrieval.evaluate(Subject(name, model, tokenizer, task.length), cells)
         worst_last = sorted(rows, key=lambda row: -row["exact_match"])
-        return Outcome(rows, {f"{row['task']}/{row['length']}": row["exact_match"] for row in worst_last})
+        scalars = {f"{row['task']}/{row['length']}": row["exact_match"] for row in worst_last}
+        for row in statistics.means(rows, ("task", "length"), "log_likelihood"):
+            scalars[f"{row['task']}_loss/{row['length']}"] = -row["log_likelihood"]
+        return Outcome(rows, scalars)
 
     return evaluate
 

@@ -1,8 +1,8 @@
-# Half of Indirect Indexing: a letter alone says which letter to give.
-task: {name: content_indexing, min_length: 8, max_length: 16, held_out: 2000}
-model: {layers: 2, width: 64, heads: 4}
-train: {steps: 1000, batch_size: 32, length: 20, learning_rate: 2e-3, beta2: 0.99, checkpoint_every: 1000}
-eval: {every: 250}
+# Half of Indirect Indexing: a letter alone says which digit to give.
+task: {name: content_indexing, held_out: 2000}
+model: {layers: 2, width: 64, heads: 4, init_scale: 0.125, attention: reference}
+train: {steps: 600, batch_size: 32, length: 19, learning_rate: 2e-3, beta2: 0.99, checkpoint_every: 600}
+eval: {every: 200}
 sweep:
   model.encoding: [rope, pope(phase_init=uniform)]
   seed: [0, 1, 2]

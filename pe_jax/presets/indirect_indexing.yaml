@@ -1,8 +1,8 @@
 # An easier Indirect Indexing, for a CPU: shorter strings, smaller shifts and a small model.
 task: {name: indirect_indexing, min_length: 8, max_length: 16, max_shift: 5, held_out: 2000}
-model: {layers: 3, width: 64, heads: 4}
+model: {layers: 3, width: 64, heads: 4, init_scale: 0.125, attention: reference}
 train:
-  steps: 16000
+  steps: 14000
   batch_size: 64
   length: 23
   learning_rate: 2e-3

@@ -52,7 +52,7 @@ class Copy(_Algorithm):
     def arranged(self, letters: list[str]) -> list[str]:
         return letters
 
-    def most_characters(self, length: int) -> int:
+    def most_tokens(self, length: int) -> int:
         return 2 * length + 2
 
 
@@ -80,7 +80,7 @@ class Addition(_Algorithm):
         first, second = (rng.randrange(10 ** (size - 1) * (size > 1), 10**size) for size in sizes)
         return f"{first}+{second}=", f"{first + second}."
 
-    def most_characters(self, length: int) -> int:
+    def most_tokens(self, length: int) -> int:
         return 3 * length + 4
 
 
@@ -92,7 +92,7 @@ class Polynomial(_Algorithm):
         written = "".join(f"{factor:+}x{power}" for factor, power in terms)
         return f"{written}@{x:+}=", f"{sum(factor * x**power for factor, power in terms) % 10}."
 
-    def most_characters(self, length: int) -> int:
+    def most_tokens(self, length: int) -> int:
         return 4 * length + 6
 
 
@@ -103,7 +103,7 @@ class Summation(_Algorithm):
         digits = rng.choices(range(1, 10), k=length)
         return "+".join(map(str, digits)) + "=", f"{sum(digits) % 10}."
 
-    def most_characters(self, length: int) -> int:
+    def most_tokens(self, length: int) -> int:
         return 2 * length + 2
 
 
@@ -114,7 +114,7 @@ class Parity(_Algorithm):
         bits = "".join(rng.choices("01", k=length))
         return f"{bits}=", f"{bits.count('1') % 2}."
 
-    def most_characters(self, length: int) -> int:
+    def most_tokens(self, length: int) -> int:
         return length + 3
 
 
@@ -130,5 +130,5 @@ class Lego(_Algorithm):
         question = "".join(f"{name}{sign}{source}," for sign, (source, name) in links)
         return f"{question}{names[asked]}=", "+-"[signs[: asked + 1].count("-") % 2] + "."
 
-    def most_characters(self, length: int) -> int:
+    def most_tokens(self, length: int) -> int:
         return 4 * length + 4

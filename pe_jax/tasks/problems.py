@@ -65,14 +65,14 @@ class Problems(Symbolic):
     Config: ClassVar[type[ProblemsConfig]] = ProblemsConfig
     evaluations = ("accuracy",)
     unused_keys = (*Symbolic.unused_keys, "path", "hold_out_every")
-    alphabet: ClassVar[str]
+    alphabet: ClassVar[str | tuple[str, ...]]
 
     @abc.abstractmethod
     def draw(self, rng: random.Random, length: int) -> tuple[str, str]:
         """A question and its answer."""
 
     @abc.abstractmethod
-    def most_characters(self, length: int) -> int:
+    def most_tokens(self, length: int) -> int:
         """In a question of this length and its answer, together."""
 
     def symbols(self) -> Symbols:
@@ -85,8 +85,8 @@ class Problems(Symbolic):
         for _ in range(_DRAWS):
             question, answer = self.draw(rng, length := rng.randint(self.config.min_length, longest))
             if _split_of(question) == split:
-                tokens = np.append(Symbols.separator, self.symbols().encode(question + answer))
-                return Problem(tokens, 1 + len(question), length)
+                asked, answered = self.symbols().encode_batch([question, answer])
+                return Problem(np.concatenate([[Symbols.separator], asked, answered]), 1 + len(asked), length)
         raise UserError(f"task={self.config.name} has too few different problems to split: allow longer ones")
 
     @functools.cached_property
@@ -100,7 +100,7 @@ class Problems(Symbolic):
         raise UserError(f"--data cannot apply: task={self.config.name} makes its own problems")
 
     def size(self, split: str) -> int:
-        needed = self.most_characters(self.config.max_length)
+        needed = self.most_tokens(self.config.max_length)
         require(
             needed <= self.length, f"task={self.config.name} needs train.length={needed}, not {self.length}"
         )
@@ -108,7 +108,7 @@ class Problems(Symbolic):
 
     def example(self, split: str, index: int, key: np.random.Generator) -> Example:
         example = {name: np.zeros(like.shape, like.dtype) for name, like in self.example_shapes().items()}
-        used, least = 0, self.most_characters(self.config.min_length)
+        used, least = 0, self.most_tokens(self.config.min_length)
         for place in itertools.count():
             tokens, start, _ = self.problem(split, index, place)
             if (end := used + len(tokens) - 1) > self.length:
@@ -125,7 +125,7 @@ class Problems(Symbolic):
 
     def model(self, config: ModelConfig, key: PRNGKeyArray) -> LanguageModel:
         """A table of positions gets rows for the longest test too, though training never reaches them."""
-        length = max(self.length, self.most_characters(self.config.longest))
+        length = max(self.length, self.most_tokens(self.config.longest))
         return LanguageModel(config, self.vocab_size, length, key)
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:

@@ -19,36 +19,42 @@ class RetrievalConfig(LanguageConfig):
     kinds: tuple[str, ...] = needles.STANDARD
     share: float = 0.5  # of the examples, that are problems
     answer_weight: float = 8.0  # of each token of an answer in the loss, where any other token has 1
+    most_problems: int = 1  # in an example; short ones make the way to retrieve easier to find
 
     def __post_init__(self) -> None:
         require(self.kinds, "task.kinds is empty")
         for kind in self.kinds:
             require_choice("kind of retrieval", kind, needles.KINDS)
         require(0 <= self.share <= 1, f"task.share must be in [0, 1], not {self.share}")
-        require_positive("task", self, "answer_weight")
+        require_positive("task", self, "answer_weight", "most_problems")
 
 
 class Retrieval(Language):
-    """An example is a window of text, or a problem at a random depth whose filler is the same corpus."""
+    """An example is a window of text, or problems at random depths whose filler is the same corpus."""
 
     Config = RetrievalConfig
     evaluations = ("length", "retrieval")
 
     def size(self, split: str) -> int:
         for kind in self.config.kinds:  # raises before training if one cannot fit
-            self._problem(kind, split, np.random.default_rng(0))
+            self._problem(kind, split, self.length // self.config.most_problems, np.random.default_rng(0))
         return super().size(split)
 
     def example(self, split: str, index: int, key: np.random.Generator) -> Example:
         weights = np.ones(self.length, np.float32)
         if key.random() >= self.config.share:
             return super().example(split, index, key) | {"weights": weights}
-        problem = self._problem(key.choice(self.config.kinds), split, key)
-        weights[problem.start - 1 :] = self.config.answer_weight
-        example = {"tokens": problem.tokens[:-1], "targets": problem.tokens[1:], "weights": weights}
-        if self.config.isolate_documents:
-            example["segment_ids"] = np.ones(self.length, np.int32)
-        return example
+        parts = np.array_split(weights, key.integers(self.config.most_problems) + 1)  # views of it
+        problems = [self._problem(key.choice(self.config.kinds), split, len(part), key) for part in parts]
+        for part, problem in zip(parts, problems, strict=True):
+            part[problem.start - 1 :] = self.config.answer_weight
+        example = {
+            "tokens": np.concatenate([problem.tokens[:-1] for problem in problems]),
+            "targets": np.concatenate([problem.tokens[1:] for problem in problems]),
+            "segment_ids": np.repeat(np.arange(len(parts), dtype=np.int32) + 1, list(map(len, parts))),
+            "weights": weights,
+        }
+        return {name: example[name] for name in self.example_shapes()}
 
     def example_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         return super().example_shapes() | {"weights": jax.ShapeDtypeStruct((self.length,), jnp.float32)}
@@ -57,8 +63,8 @@ class Retrieval(Language):
         hidden = model.decoder(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)
         return (model.losses(hidden, batch["targets"]) * batch["weights"]).sum(), batch["weights"].sum()
 
-    def _problem(self, kind: str, split: str, rng: np.random.Generator) -> needles.Problem:
+    def _problem(self, kind: str, split: str, length: int, rng: np.random.Generator) -> needles.Problem:
         tokenizer, filler = self.dataset.tokenizer, self.dataset.splits[split].tokens
         return needles.problem(
-            kind, tokenizer, filler, rng, length=self.length, depth=rng.random(), held_out=split != "train"
+            kind, tokenizer, filler, rng, length=length, depth=rng.random(), held_out=split != "train"
         )

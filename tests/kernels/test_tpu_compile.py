@@ -8,6 +8,7 @@ import pe_jax as pe
 from pe_jax.encodings import FIRE, KERPLE, FoX, XPos
 from pe_jax.encodings.base import Layer
 from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.parse import parse
 from pe_jax.errors import UserError
 from pe_jax.kernels.tpu import topology
 
@@ -70,6 +71,7 @@ def has_both_kernels(text):
         ("v5e", pe.RoPE(layout="interleaved", fraction=0.5), {"length": 1027, "widths": (80, 24)}),
         ("v5e", Compose(XPos(), pe.ALiBi()), {"length": 1, "kv_length": 700, "given": ["offset"]}),
         ("v5p", Compose(pe.RoPE(), FoX()), {"length": 2 * K, "widths": (96, 96), "window": 1000}),
+        ("v5e", parse("scale+swan+llama4+temperature"), {"length": 256}),
         ("v5p", KERPLE("power"), {"length": 127, "widths": (20, 12), "given": ["positions"]}),
         ("v6e", Compose(pe.PoPE(), pe.T5Bias()), {"length": 2 * K, "is_causal": False, "return_lse": True}),
     ],
@@ -89,7 +91,7 @@ def test_float32_compiles_at_the_highest_precision():
 def test_memory_is_linear_in_the_length():
     def memory(length):
         # Otherwise XLA keeps some of the shorter call's arrays in VMEM, where they are not counted.
-        compiled = lower("v5e", Compose(pe.RoPE(), pe.T5Bias()), length).compile({"xla_msa_enable": False})
+        compiled = lower("v5e", Compose(pe.PoPE(), pe.T5Bias()), length).compile({"xla_msa_enable": False})
         assert has_both_kernels(compiled.as_text())
         sizes = compiled.memory_analysis()
         return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes

@@ -41,9 +41,9 @@ def test_answers_are_right_and_only_the_test_is_longer(name):
         for tokens, start, length in problems:
             question, answer = (task.symbols().decode(part) for part in np.split(tokens, [start]))
             assert (question[-1], answer) == ("=", f"{SOLVERS[name](question[:-1])}.")
-            assert len(question + answer) <= task.most_characters(length)
+            assert len(question + answer) <= task.most_tokens(length)
         assert max(problem.length for problem in problems) == longest
-    assert any(len(each.tokens) - 1 == task.most_characters(each.length) for each in problems)
+    assert any(len(each.tokens) - 1 == task.most_tokens(each.length) for each in problems)
 
 
 def test_an_example_packs_whole_problems_apart():

@@ -36,14 +36,14 @@ def test_the_two_halves():
         letters, shift, answer = text.split(",")
         assert letters[::-1][-int(shift)] == answer
     for text in texts(toys.task("content_indexing"), "test", 100):
-        letters, source, answer = text.split(",")
-        assert source + answer in letters
+        pairs, asked = text.split(",")
+        assert re.findall(f"{asked[0]}.", pairs) == [asked]
 
 
 def test_training_never_sees_a_held_out_question_even_when_there_are_few():
-    task = toys.task("task=content_indexing", "task.min_length=2", "task.max_length=2")
+    task = toys.task("task=content_indexing", "task.min_length=1", "task.max_length=1")
     train, validation, test = (set(texts(task, split, 1500)) for split in ("train", "validation", "test"))
-    assert len(test) < 52 * 51 / 6  # so chance alone would have made them meet
+    assert len(test) < 260 / 6  # so chance alone would have made them meet
     assert not (train & validation or train & test or validation & test)
 
 
@@ -61,7 +61,7 @@ def test_the_loss_is_on_the_answer_alone_and_the_longest_just_fits(name):
 
 
 def test_accuracy_agrees_with_greedy_decoding_and_with_the_loss():
-    task = toys.task("content_indexing", "task.held_out=200", "task.max_length=9", "task.test_length=10")
+    task = toys.task("position_indexing", "task.held_out=200", "task.max_length=9", "task.test_length=10")
     model = task.model(ModelConfig(encoding="nope", layers=1, width=16, heads=2), jax.random.key(0))
     guess = task.symbols().encode("k")[0]
     model.decoder.embed.embedding.set_value(
@@ -89,8 +89,8 @@ def test_accuracy_agrees_with_greedy_decoding_and_with_the_loss():
     [
         ("data.path=books", "data.path cannot apply"),
         ("data.tokenizer=bytes", "has symbols of its own"),
-        ("data.vocab_size=99", "the tokenizer has 66"),
-        ("task.max_length=53", "52 is the longest"),
+        ("data.vocab_size=99", "the tokenizer has 298"),
+        ("task.max_length=27", "26 is the longest"),
         ("task.min_length=17", "cannot be over"),
         ("task.test_length=9", "cannot be under"),
         ("task.max_shift=3", "unknown key"),

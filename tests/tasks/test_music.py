@@ -87,9 +87,13 @@ def test_tracks_merge_into_remi(tmp_path):
     ]
 
 
-def test_performances_of_one_piece_share_a_split(tmp_path):
-    rows = [f'Liszt,"Etude, no. {n % 4}",{n}.mid' for n in range(8)]
-    (tmp_path / "metadata.csv").write_text("\n".join(["composer,title,midi_performance", *rows]))
+@pytest.mark.parametrize(
+    ("head", "gap"),
+    [("composer,title,midi_performance", ","), ("My list\n\nComposer; Title; MIDI performance\n ", "; ")],
+)
+def test_performances_of_one_piece_share_a_split(tmp_path, head, gap):
+    rows = [gap.join(["Liszt", f'"Etude, no. {n % 4}"', f"{n}.mid"]) for n in range(8)]
+    (tmp_path / "metadata.csv").write_text("\n".join([head, *rows]))
     for number in range(8):
         perform(tmp_path / f"{number}.mid", 60 + number)
     task = toys.task("task=midi", f"data.path={tmp_path}")
@@ -106,7 +110,7 @@ def test_maestros_own_splits_hold_even_for_one_of_its_folders(tmp_path):
     with pytest.raises(UserError, match="publishes its own splits"):
         _ = toys.task("task=midi", f"data.path={tmp_path}", "data.hold_out_every=5").dataset
     catalogue.write_text(catalogue.read_text() + "\nA,B")
-    with pytest.raises(UserError, match=r"csv, line 5: it has not one field"):
+    with pytest.raises(UserError, match=r"csv, line 5: 2 fields, for 4 columns"):
         _ = toys.task("task=midi", f"data.path={tmp_path}").dataset
 
 

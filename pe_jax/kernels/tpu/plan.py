@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -131,8 +132,8 @@ def _choose(options: Options, operands: Operands) -> tuple[Plan, bool]:
     if has("query") or has("key"):
         with contextlib.suppress(Unsupported):
             fused = _fit(options, operands, limits, (apart.block_q, apart.block_k), fused=True)
-            # Fusing saves a few passes over HBM, and each further chunk costs a few.
-            if fused is not None and fused.chunks <= apart.chunks + 1:
+            # Fusing saves memory and a few passes over HBM, and each further chunk costs a few.
+            if fused is not None and fused.chunks <= math.ceil(1.5 * apart.chunks):
                 return fused, True
     return apart, False
 

@@ -1,0 +1,45 @@
+"""Tables with a header, as spreadsheets and people save them."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+
+from etils import epath
+
+from pe_jax.data import text
+from pe_jax.errors import UserError, require
+
+_PREAMBLE = 10  # the most lines that may come before the header
+
+
+def header(path: epath.Path, *wanted: str) -> tuple[int, str] | None:
+    """The line and the separator of the header, which is the first line with one of the `wanted` columns."""
+    for number, line in itertools.islice(text.lines(path), _PREAMBLE):
+        for separator in "\t,;":
+            if len(names := line.split(separator)) > 1 and set(wanted) & set(map(_name, names)):
+                return number, separator
+    return None
+
+
+def rows(path: epath.Path, *wanted: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row that is not blank, beside where it is. Columns are named in lower case, with _ for a space."""
+    if (found := header(path, *wanted)) is None:
+        raise UserError(f"{path} has no header with a column {' or '.join(wanted)}")
+    before, separator = found[0] - 1, found[1]
+    lines = itertools.islice(io.StringIO(text.read(path)), before, None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    try:
+        names = list(map(_name, next(reader)))
+        for fields in reader:
+            if any(map(str.strip, fields)):
+                where = f"{path}, line {before + reader.line_num}"
+                require(len(fields) == len(names), f"{where}: {len(fields)} fields, for {len(names)} columns")
+                yield where, dict(zip(names, map(str.strip, fields), strict=True))
+    except csv.Error as error:
+        raise UserError(f"{path}, line {before + reader.line_num}: {error}") from None
+
+
+def _name(heading: str) -> str:
+    return re.sub(r"[\s_]+", "_", heading.strip().strip('"').lower())

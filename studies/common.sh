@@ -1,0 +1,23 @@
+# What the studies share: their arguments, where runs go, and how figures are stored.
+set -euo pipefail
+experiment=${1:?name an experiment: see the top of this script}
+data=$(cd "${2:-${PE_JAX_DATA:-.}}" && pwd)
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+runs=runs/studies
+
+# Seeds share their compiled programs.
+export JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-$PWD/$runs/compiled}
+
+# keep PATTERN RUN... stores the lines of those runs' report that match PATTERN, without this machine's folders.
+keep() {
+  local report=$runs/reports/$experiment
+  pe-jax report "${@:2}" --out "$report"
+  mkdir -p studies/results
+  { head -n 1 "$report/report.csv" && tail -n +2 "$report/report.csv" | grep -E "$1"; } |
+    sed -e "s|$data/||g; s|$PWD/||g; s|\r$||" >"studies/results/$experiment.csv"
+}
+
+unknown() {
+  echo "unknown experiment $experiment: see the top of this script" >&2
+  exit 2
+}

@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Runs one experiment of docs/pope.md, and writes its figures to studies/results/. Run it again to resume.
+#
+#   studies/pope.sh EXPERIMENT [DATA]
+#
+# EXPERIMENT: indirect_indexing, position_indexing, content_indexing, jsb, midi, genome, ablations, lm_small,
+#   zeroshot, frequencies or extrapolation.
+# DATA, or else $PE_JAX_DATA, holds jsb/, midi/, genome/, books/, blimp/ and downstream/{lambada,piqa,arc_easy}/.
+source "$(dirname "$0")/common.sh"
+
+train() { pe-jax train "$1" run_dir="$runs/$1" "${@:2}"; }
+
+case $experiment in
+  indirect_indexing | position_indexing | content_indexing)
+    train "$experiment"
+    keep ^accuracy "$runs/$experiment"
+    ;;
+  jsb | midi | genome)
+    train "$experiment" data.path="$data/$experiment"
+    keep ^perplexity "$runs/$experiment"
+    ;;
+  ablations | lm_small)
+    train "$experiment" data.path="$data/books"
+    keep '^length.*,loss,' "$runs/$experiment"
+    ;;
+  zeroshot)
+    train lm_small data.path="$data/books"
+    pe-jax eval zeroshot "$runs/lm_small" --lambada "$data/downstream/lambada" --blimp "$data/blimp" \
+      --piqa "$data/downstream/piqa" --arc-easy "$data/downstream/arc_easy" --limit 200
+    keep ^zeroshot "$runs/lm_small"
+    ;;
+  frequencies)
+    train lm_small data.path="$data/books"
+    pe-jax eval frequencies "$runs/lm_small"
+    (cd "$runs/lm_small" && pe-jax eval frequencies encoding={rope,pope},seed=0 --plot "$OLDPWD/docs/frequencies.png")
+    keep ^frequencies "$runs/lm_small"
+    ;;
+  extrapolation)
+    train extrapolation data.path="$data/books"
+    for seed in 0 1 2; do
+      for pair in "rope rope(scaling=yarn(factor=4,original_length=128))" "pope pope"; do
+        pe-jax train finetune init_from="$runs/extrapolation/encoding=${pair% *},seed=$seed" seed=$seed \
+          model.encoding="${pair#* }" run_dir="$runs/finetuned/encoding=${pair% *},seed=$seed"
+      done
+    done
+    score() {
+      pe-jax eval length "$@" --lengths 128,512,1280,4k --tokens 1k
+      pe-jax eval retrieval "$@" --lengths 128,512,1280,4k --tasks passkey --depths 0,0.5,1 --trials 8
+    }
+    score "$runs"/extrapolation/encoding={rope,pope},seed=? --scaling none,yarn
+    score "$runs/finetuned"
+    keep 1280,4k "$runs"/extrapolation/encoding={rope,pope},seed=? "$runs/finetuned"
+    ;;
+  *) unknown ;;
+esac
