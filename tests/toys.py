@@ -9,26 +9,29 @@ from pe_jax.data.tokenizers import Bytes
 from pe_jax.evaluation.subject import Subject
 from pe_jax.models import weights
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.decoder import Decoder
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.masked import MaskedModel
+from pe_jax.models.transformer import Transformer
 from pe_jax.training import loading
 
 VOCAB = Bytes.vocab_size
 WIDEST = 64  # the longest input of `log_probabilities`
 
 
-def model(*, spread=0.4, length=WIDEST, **options):
+def model(*, spread=0.4, length=WIDEST, kind=LanguageModel, **options):
     """Random weights, large enough for every term to matter. With a spread of 0 all tokens are equally likely."""
     config = ModelConfig(
         **{"encoding": "rope", "layers": 1, "width": 24, "heads": 4, "kv_heads": 2} | options
     )
-    structure, shapes = weights.split(
-        jax.eval_shape(lambda: LanguageModel(config, VOCAB, length, jax.random.key(0)))
-    )
+    structure, shapes = weights.split(jax.eval_shape(lambda: kind(config, VOCAB, length, jax.random.key(0))))
     rng = np.random.default_rng(0)
     return structure.merge(
         {n: jnp.asarray(spread * rng.standard_normal(x.shape, np.float32)) for n, x in shapes.items()}
     )
+
+
+def encoder(**options):
+    return model(**{"causal": False, "tie_embeddings": False, "mlp": "swiglu"} | options, kind=MaskedModel)
 
 
 def task(*settings):
@@ -41,7 +44,7 @@ def subject(of=None, *, train_length=16, name="toy"):
 
 @jax.jit
 def logits(of, tokens):
-    return of.logits(of.decoder(tokens))
+    return of.logits(of.body(tokens))
 
 
 def log_probabilities(of, tokens):
@@ -66,7 +69,7 @@ def greedy(of, prompt, steps):
     return tokens[len(prompt) :]
 
 
-class _Copier(Decoder):
+class _Copier(Transformer):
     def __call__(self, tokens, *, segment_ids):
         index = jnp.arange(tokens.shape[1])
         lag = index[:, None] - index[None]
@@ -88,6 +91,6 @@ class _Copier(Decoder):
 def copier(window=None):
     """A perfect retriever: it predicts what followed the longest earlier match of its input, within `window`."""
     of = model(spread=0, width=384, mlp_width=1, window=(window,))
-    of.decoder.embed.embedding.set_value(30 * jnp.eye(384))
-    object.__setattr__(of.decoder, "__class__", _Copier)
+    of.body.embed.embedding.set_value(30 * jnp.eye(384))
+    object.__setattr__(of.body, "__class__", _Copier)
     return of

@@ -22,6 +22,7 @@ def get(
     recipe: object,
     tokenizer: Callable[[], Tokenizer],
     write: Callable[[Writer, Tokenizer], None],
+    **columns: str,
 ) -> Dataset:
     """The set that `write` fills. The `repr` of `recipe` holds all else that it depends on than `files`."""
     identity = repr((dataset.FORMAT, list(map(_stamp, files)), recipe))
@@ -30,7 +31,7 @@ def get(
     )
     if not dataset.exists(place):
         log.info("Tokenising %s into %s", name, place)
-        with dataset.create(place, made := tokenizer()) as writer:
+        with dataset.create(place, made := tokenizer(), **columns) as writer:
             write(writer, made)
     return Dataset(place)
 

@@ -38,6 +38,9 @@ class Split:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    def record(self, index: int, column: str = "tokens") -> np.ndarray:
+        return self.columns[column][self.offsets[index] : self.offsets[index + 1]]
+
     @property
     def tokens(self) -> np.ndarray:
         return self.columns["tokens"]
@@ -112,11 +115,15 @@ class Writer:
 
 
 @contextlib.contextmanager
-def create(folder: epath.Path, tokenizer: tokenizers.Tokenizer) -> Iterator[Writer]:
-    """Writes a set of tokens, which appears at `folder` whole or not at all."""
+def create(folder: epath.Path, tokenizer: tokenizers.Tokenizer, **columns: str) -> Iterator[Writer]:
+    """Writes a set of tokens, and of other `columns` with these dtypes. It appears at `folder` whole or not at all."""
     with _draft_of(folder) as draft, contextlib.ExitStack() as files:
         dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
-        yield (writer := Writer(draft, {"tokens": dtype}, files))
+        yield (
+            writer := Writer(
+                draft, {"tokens": dtype} | {name: np.dtype(own) for name, own in columns.items()}, files
+            )
+        )
         tokenizer.save(epath.Path(draft))
         storage.write_json(epath.Path(draft, MANIFEST), writer.finish())
 

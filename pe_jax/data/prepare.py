@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from etils import epath
 
@@ -72,15 +72,17 @@ def prepare(config: DataConfig) -> Dataset:
             return _split(config, files)
         return itertools.chain(_label(config, files, "train"), _label(config, held_out, "validation"))
 
-    if config.tokenizer != "sentencepiece":
-        tokenizer = tokenizers.supplied(config.tokenizer)
-        check_vocab_size(config, tokenizer)
-        return _cached(config, (files, held_out), tokenizer.content, lambda: tokenizer, documents)
+    return _cached(config, (files, held_out), *tokenizer_for(config, lambda: _sample(documents())), documents)
 
-    def learn() -> Tokenizer:
-        return tokenizers.SentencePiece.train(_sample(documents()), vocab_size(config))
 
-    return _cached(config, (files, held_out), vocab_size(config), learn, documents)
+def tokenizer_for(
+    config: DataConfig, texts: Callable[[], Iterable[str]]
+) -> tuple[object, Callable[[], Tokenizer]]:
+    """What identifies the config's tokenizer, and what makes it: from `texts`, if it is to be learned."""
+    if config.tokenizer == "sentencepiece":
+        return vocab_size(config), lambda: tokenizers.SentencePiece.train(texts(), vocab_size(config))
+    check_vocab_size(config, tokenizer := tokenizers.supplied(config.tokenizer))
+    return tokenizer.content, lambda: tokenizer
 
 
 def prepare_held_out(config: DataConfig, tokenizer: Tokenizer) -> Dataset:

@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from etils import epath
 
@@ -18,20 +18,24 @@ def header(path: epath.Path, *wanted: str) -> tuple[int, str] | None:
     """The line and the separator of the header, which is the first line with one of the `wanted` columns."""
     for number, line in itertools.islice(text.lines(path), _PREAMBLE):
         for separator in "\t,;":
-            if len(names := line.split(separator)) > 1 and set(wanted) & set(map(_name, names)):
+            if len(names := line.split(separator)) > 1 and set(wanted) & set(map(name_of, names)):
                 return number, separator
     return None
 
 
-def rows(path: epath.Path, *wanted: str) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row that is not blank, beside where it is. Columns are named in lower case, with _ for a space."""
-    if (found := header(path, *wanted)) is None:
-        raise UserError(f"{path} has no header with a column {' or '.join(wanted)}")
-    before, separator = found[0] - 1, found[1]
+def rows(path: epath.Path, *wanted: str, columns: Sequence[str] = ()) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row that is not blank, beside where it is. Columns are named in lower case, with _ for a space.
+
+    A file with no header must have `columns`, between tabs. Between tabs, a quotation mark is only text.
+    """
+    found = header(path, *wanted)
+    require(found or columns, f"{path} has no header with a column {' or '.join(wanted)}")
+    before, separator = (found[0] - 1, found[1]) if found else (0, "\t")
     lines = itertools.islice(io.StringIO(text.read(path)), before, None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True)  # type: ignore[arg-type]
     try:
-        names = list(map(_name, next(reader)))
+        names = list(map(name_of, next(reader))) if found else columns
         for fields in reader:
             if any(map(str.strip, fields)):
                 where = f"{path}, line {before + reader.line_num}"
@@ -41,5 +45,5 @@ def rows(path: epath.Path, *wanted: str) -> Iterator[tuple[str, dict[str, str]]]
         raise UserError(f"{path}, line {before + reader.line_num}: {error}") from None
 
 
-def _name(heading: str) -> str:
+def name_of(heading: str) -> str:
     return re.sub(r"[\s_]+", "_", heading.strip().strip('"').lower())

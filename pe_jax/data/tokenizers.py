@@ -50,6 +50,15 @@ class Tokenizer(abc.ABC):
     def encode(self, text: str) -> Tokens:
         return self.encode_batch([text])[0]
 
+    def spans(self, text: str, tokens: Tokens, spans: Iterable[tuple[int, int]]) -> list[slice]:
+        """Which of a text's tokens each span of its characters touches."""
+        ends = np.cumsum(self.byte_lengths[tokens])
+        ends += len(text.encode()) - ends[-1]  # a tokenizer may have put a space first
+        edges = ([len(text[:edge].encode()) for edge in span] for span in spans)
+        return [
+            slice(int(np.searchsorted(ends, a, "right")), int(np.searchsorted(ends, b)) + 1) for a, b in edges
+        ]
+
     def save(self, folder: epath.Path) -> None:
         storage.write(folder / self.filename, self.content)
 

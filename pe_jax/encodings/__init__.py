@@ -12,6 +12,7 @@ from pe_jax.encodings.pope import PoPE
 from pe_jax.encodings.rope import RoPE
 from pe_jax.encodings.shaw import Shaw
 from pe_jax.encodings.sinusoidal import Sinusoidal
+from pe_jax.encodings.streams import Streams
 from pe_jax.encodings.t5 import T5Bias
 from pe_jax.encodings.xpos import XPos
 
@@ -33,3 +34,6 @@ ENCODINGS: dict[str, type[Encoding]] = {
     "llama4": Llama4Scale,
     "temperature": Temperature,
 }
+
+# These work only inside a kind of block of their own, which `models.transformer.BLOCKS` gives.
+BLOCK_ENCODINGS: dict[str, type[Encoding]] = {"streams": Streams}

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from pe_jax import values
-from pe_jax.encodings import ENCODINGS
+from pe_jax.encodings import BLOCK_ENCODINGS, ENCODINGS
 from pe_jax.encodings.base import Encoding
 from pe_jax.encodings.compose import Compose
 from pe_jax.encodings.rope import RoPE
@@ -125,7 +125,7 @@ def _build(part: re.Match) -> Encoding:
         members = vars(_import(Path(part["file"]).expanduser().resolve())).items()
         known = {key: cls for key, cls in members if isinstance(cls, type) and issubclass(cls, Encoding)}
     else:
-        name, known = name.lower(), ENCODINGS
+        name, known = name.lower(), ENCODINGS | BLOCK_ENCODINGS
     if name not in known:
         raise unknown("encoding", name, known)
     cls = known[name]

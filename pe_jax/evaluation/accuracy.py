@@ -20,7 +20,7 @@ def problems(task: Problems, split: str, model: LanguageModel) -> list[Problem]:
     """The split's problems, from short to long. Raises if the model's encoding cannot hold them."""
     found = [task.problem(split, index) for index in range(task.size(split))]
     longest = max(len(problem.tokens) for problem in found) - 1
-    model.at_length(longest).decoder.check_length(longest)
+    model.at_length(longest).body.check_length(longest)
     return sorted(found, key=lambda problem: problem.length)
 
 

@@ -18,7 +18,7 @@ from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
 def blimp(subject: Subject, paradigms: Sequence[Paradigm], progress: Progress = unwatched) -> Rows:
     """How often the grammatical sentence is the likelier, for each paradigm and as their mean."""
     pairs = [pair for paradigm in paradigms for pair in paradigm.pairs]
-    requests = [request for pair in pairs for request in _from_first_difference(subject.tokenizer, pair)]
+    requests = [request for pair in pairs for request in _from_first_difference(subject, pair)]
     scores = np.array([each.log_likelihood for each in scoring.score(subject.model, requests, progress)])
     same = [
         np.array_equal(good.tokens, bad.tokens)
@@ -107,10 +107,10 @@ def choice(
     return statistics.with_mean(rows, "benchmark", "normalised", "chance") if len(rows) > 1 else rows
 
 
-def _from_first_difference(tokenizer: Tokenizer, sentences: Sequence[str]) -> list[Request]:
-    """The tokens that the sentences start with are equally likely in all, and need no logits."""
-    requests = scoring.continuations(tokenizer, "", sentences)
-    start = scoring.shared_length(*(request.tokens for request in requests))
+def _from_first_difference(subject: Subject, sentences: Sequence[str]) -> list[Request]:
+    """To a causal model, the tokens that the sentences start with are equally likely in all, and need no logits."""
+    requests = scoring.continuations(subject.tokenizer, "", sentences)
+    start = scoring.shared_length(*(request.tokens for request in requests)) if subject.model.is_causal else 1
     return [request._replace(start=start) for request in requests]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pe_jax.errors import optional, require
-from pe_jax.evaluation import perplexity, scoring
+from pe_jax.evaluation import packing, perplexity, scoring
 from pe_jax.evaluation.completion import complete
 from pe_jax.evaluation.subject import Progress, Subject, unwatched
 from pe_jax.models.generation import Sampling
@@ -66,7 +66,7 @@ class HarnessModel(_LM):
         groups = collections.defaultdict(list)
         for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
             total = len(prompts[index]) + settings[index][0] - 1
-            groups[settings[index], scoring.encodings_at(self.subject.model, total)].append(index)
+            groups[settings[index], packing.encodings_at(self.subject.model, total)].append(index)
 
         texts: dict[int, str] = {}
         for ((steps, stop, sampling), _), members in groups.items():

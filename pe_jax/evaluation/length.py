@@ -61,13 +61,13 @@ def choose_lengths(
     """
     wanted = [train_length * multiple for multiple in _MULTIPLES] if asked is None else asked
     require(wanted and min(wanted) > 0, f"lengths must be positive, not {list(wanted)}")
-    decoders = [model.at_length(max(wanted)).decoder for model in models]
+    bodies = [model.at_length(max(wanted)).body for model in models]
     if asked is not None:
-        for decoder in decoders:
-            decoder.check_length(max(asked))
+        for body in bodies:
+            body.check_length(max(asked))
         return asked
     limits = [(_longest(split), "the longest held-out document") for split in splits]
-    limits += [(decoder.max_length, "the encoding") for decoder in decoders if decoder.max_length]
+    limits += [(body.max_length, "the encoding") for body in bodies if body.max_length]
     limit, cause = min(limits, default=(max(wanted), ""))
     lengths = [length for length in wanted if length <= limit] or [limit]
     if lengths != wanted:
@@ -166,7 +166,7 @@ def _by_position(losses: Float[np.ndarray, "runs length"]) -> list[dict[str, Any
     length = losses.shape[1]
     edges = sorted({0, length, *(round(2 ** (n / 2)) for n in range(4, 2 * length.bit_length()))})
     return [
-        {"start": start, "stop": stop, "loss": float(losses[:, start:stop].mean())}
+        {"start": start, "stop": stop, "loss": float(np.nanmean(losses[:, start:stop]))}
         for start, stop in itertools.pairwise(edges)
         if stop <= length
     ]

@@ -126,7 +126,7 @@ def panels(rows: Rows, by: str, line: str, x: str, ys: Mapping[str, str], *, log
     return figure
 
 
-def dots(rows: Rows, key: str | None, value: str, error: str, order: Sequence[str] = ()) -> Figure:
+def dots(rows: Rows, key: str | None, value: str, error: str | None, order: Sequence[str] = ()) -> Figure:
     """Each run's `value`, plus and minus its `error`: on one line for each `key`, or else for each run.
 
     A run's place in `order`, if that is given, fixes its colour.
@@ -140,7 +140,7 @@ def dots(rows: Rows, key: str | None, value: str, error: str, order: Sequence[st
         own = [row for row in rows if row["run"] == run]
         nudge = 0.7 * ((number + 0.5) / len(runs) - 0.5) if key else 0
         places = [lines.index(row[key or "run"]) + nudge for row in own]
-        errors = [row.get(error) or 0 for row in own]
+        errors = [row.get(error or "") or 0 for row in own]
         centres, errors = np.nan_to_num([[row[value] for row in own], errors], nan=np.nan, posinf=np.nan)
         shade = colour((order or runs).index(run))
         handles.append(axes.errorbar(centres, places, xerr=errors, fmt="o", ms=4, lw=1, color=shade))
@@ -152,7 +152,10 @@ def dots(rows: Rows, key: str | None, value: str, error: str, order: Sequence[st
     if key:
         figure.legend(handles, labels, loc="outside upper right", frameon=False)
     axes.set_yticks(range(len(lines)), map(literal, lines), fontsize="small")
-    axes.set(xlabel=f"{value} \u00b1 {error}".replace("_", " "), ylim=(len(lines) - 0.5, -0.5))
+    axes.set(
+        xlabel=(f"{value} \u00b1 {error}" if error else value).replace("_", " "),
+        ylim=(len(lines) - 0.5, -0.5),
+    )
     axes.grid(axis="y", color="whitesmoke")
     axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pe_jax.errors import require, require_positive
-from pe_jax.evaluation import accuracy, length, perplexity, retrieval, statistics
+from pe_jax.evaluation import accuracy, classification, length, perplexity, retrieval, statistics
 from pe_jax.evaluation.subject import Subject
 from pe_jax.tasks.base import Task
 from pe_jax.tasks.problems import HELD_OUT
@@ -92,7 +92,23 @@ def _accuracy(config: EvalConfig, task: Any, abstract_model: Any) -> Evaluation:
     return evaluate
 
 
-_EVALUATIONS = {"length": _length, "retrieval": _retrieval, "perplexity": _perplexity, "accuracy": _accuracy}
+def _classification(config: EvalConfig, task: Any, abstract_model: Any) -> Evaluation:
+    require(config.lengths is None, f"eval.lengths cannot apply to task={task.config.name}")
+
+    def evaluate(name: str, model: Any) -> Outcome:
+        rows = classification.evaluate(name, model, task)
+        return Outcome(rows, {f"{row['split']}/{row['metric']}": row["score"] for row in rows})
+
+    return evaluate
+
+
+_EVALUATIONS = {
+    "classification": _classification,
+    "length": _length,
+    "retrieval": _retrieval,
+    "perplexity": _perplexity,
+    "accuracy": _accuracy,
+}
 
 
 def for_task(config: EvalConfig, task: Task, abstract_model: Any) -> dict[str, Evaluation]:

@@ -1,8 +1,8 @@
-"""Scores many sequences of unequal lengths: packed into rows, with logits for the targets alone."""
+"""Scores many sequences of unequal lengths, with logits for the targets alone."""
 
-import collections
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,17 +11,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from pe_jax.data.tokenizers import Tokenizer, Tokens
-from pe_jax.encodings.base import Encoding
 from pe_jax.errors import require
+from pe_jax.evaluation import packing
 from pe_jax.evaluation.subject import Progress, Subject, unwatched
-from pe_jax.kernels.sharded import BATCH
 from pe_jax.models import sharding
 from pe_jax.models.language import LanguageModel
 
 log = logging.getLogger(__name__)
 
-_NARROWEST = 128  # a row's width; packing leaves little of it empty, and attention over it is cheap
-_TOKENS_AT_ONCE = 2048  # for each shard of the batch
 _TARGETS_AT_ONCE = 512
 
 
@@ -82,91 +79,29 @@ def fit(
 
 
 def score(model: LanguageModel, requests: Sequence[Request], progress: Progress = unwatched) -> list[Scored]:
-    """The result of each request, on the active mesh. One that is too long for the encoding raises.
-
-    An encoding that depends on the total length is fixed for each request's own, whatever it is scored with.
-    """
-    lengths = [len(tokens) - 1 for tokens, _ in requests]
-    groups = collections.defaultdict(list)
-    shapes = {length: _shape(model, length) for length in sorted(set(lengths) - {0}, reverse=True)}
-    for index, (request, length) in enumerate(zip(requests, lengths, strict=True)):
-        if request.start <= length:
-            groups[shapes[length]].append(index)
-
-    results, done = [Scored(np.zeros(0), np.zeros(0, bool))] * len(requests), 0
-    total = sum(lengths[index] for members in groups.values() for index in members)
-    for (_, width), members in groups.items():
-        fixed = model.at_length(lengths[members[0]])
-        rows, shards = _pack({index: lengths[index] for index in members}, width), sharding.ways(*BATCH)
-        height = shards * min(max(_TOKENS_AT_ONCE // width, 1), _power_of_two(-(-len(rows) // shards)))
-        for first in range(0, len(rows), height):
-            for index, scored in _score_rows(fixed, requests, rows[first : first + height], (height, width)):
-                results[index], done = scored, done + lengths[index]
-            progress(done / total)
-    return results
+    """The result of each request, on the active mesh. One that is too long for the encoding raises."""
+    own = [model.passes(tokens, start) if start < len(tokens) else [] for tokens, start in requests]
+    passes, found = list(itertools.chain(*own)), {}
+    for hidden, starts in packing.states(model, [each.inputs for each in passes], progress):
+        places = np.concatenate([start + passes[index].places for index, start in starts.items()])
+        targets = [passes[index].targets for index in starts]
+        results = _scores(model, hidden, places, np.concatenate(targets))
+        found |= dict(
+            zip(starts, np.split(results, np.cumsum(list(map(len, targets))), axis=1), strict=False)
+        )
+    numbers = itertools.count()
+    joined = (np.hstack([np.zeros((2, 0)), *(found[next(numbers)] for _ in each)]) for each in own)
+    return [Scored(losses, is_greedy > 0) for losses, is_greedy in joined]
 
 
-def encodings_at(model: LanguageModel, length: int) -> tuple[Encoding, ...]:
-    """The model's encodings as fixed for a length. Sequences can share a batch when these are equal."""
-    return tuple(kind.encoding.at_length(length) for kind in model.decoder.pattern)
-
-
-def _shape(model: LanguageModel, length: int) -> tuple[object, int]:
-    """What requests must share to be in one batch: the encodings as fixed for them, and the row's width."""
-    encodings = encodings_at(model, length)
-    limit = min(filter(None, (encoding.max_length for encoding in encodings)), default=2**31)
-    require(length <= limit, f"an input has {length} tokens, and the model's encoding holds only {limit}")
-    # Widths are few, as each is compiled. The longer the rows, the more that padding would cost.
-    step = max(_power_of_two(length) // 4, _NARROWEST)
-    return encodings, min(-(-length // step) * step, limit)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def _pack(lengths: dict[int, int], width: int) -> list[list[int]]:
-    """Fills each row with the longest that are left, and then with the shortest."""
-    waiting, rows = collections.deque(sorted(lengths, key=lambda index: lengths[index])), []
-    while waiting:
-        row, room = [], width
-        for end, take in ((-1, waiting.pop), (0, waiting.popleft)):
-            while waiting and lengths[waiting[end]] <= room:
-                room -= lengths[waiting[end]]
-                row.append(take())
-        rows.append(row)
-    return rows
-
-
-def _score_rows(
-    model: LanguageModel, requests: Sequence[Request], rows: list[list[int]], shape: tuple[int, int]
-) -> Iterator[tuple[int, Scored]]:
-    inputs, segment_ids = np.zeros((2, *shape), np.int32)
-    places, targets = [], []
-    for number, row in enumerate(rows):
-        column = 0
-        for segment, (tokens, start) in enumerate((requests[index] for index in row), 1):
-            end = column + len(tokens) - 1
-            inputs[number, column:end], segment_ids[number, column:end] = tokens[:-1], segment
-            places.append(number * shape[1] + np.arange(column + start - 1, end))
-            targets.append(tokens[start:])
-            column = end
-
-    hidden = _hidden(model, inputs, segment_ids)
-    wanted = np.stack([np.concatenate(places), np.concatenate(targets)]).astype(np.int32)
-    size = min(_TARGETS_AT_ONCE, max(_power_of_two(wanted.shape[1]), 64))
-    wanted = np.pad(wanted, [(0, 0), (0, -wanted.shape[1] % size)])
+def _scores(
+    model: LanguageModel, hidden: Array, places: np.ndarray, targets: np.ndarray
+) -> Float[np.ndarray, "2 N"]:
+    """Each target's loss, and whether it is the first choice, from a bounded number of logits at a time."""
+    size = min(_TARGETS_AT_ONCE, max(packing.power_of_two(len(places)), 64))
+    wanted = np.pad(np.stack([places, targets]).astype(np.int32), [(0, 0), (0, -len(places) % size)])
     parts = [_head(model, hidden, *chunk) for chunk in np.split(wanted, wanted.shape[1] // size, axis=1)]
-    losses, is_greedy = (np.concatenate(column) for column in zip(*jax.device_get(parts), strict=True))
-    ends = np.cumsum([len(own) for own in targets])
-    for index, own, end in zip((index for row in rows for index in row), targets, ends, strict=True):
-        yield index, Scored(losses[end - len(own) : end].astype(np.float64), is_greedy[end - len(own) : end])
-
-
-@jax.jit
-def _hidden(model: LanguageModel, tokens: Array, segment_ids: Array) -> Array:
-    tokens, segment_ids = (sharding.constrain(x, "tokens") for x in (tokens, segment_ids))
-    return model.decoder(tokens, segment_ids=segment_ids)
+    return np.concatenate(jax.device_get(parts), axis=1, dtype=np.float64)
 
 
 @jax.jit

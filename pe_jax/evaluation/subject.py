@@ -45,7 +45,7 @@ def stages(progress: Progress, costs: Sequence[float]) -> list[Progress]:
 def token_losses(
     model: LanguageModel, sequences: Int[np.ndarray, "N T+1"], progress: Progress = unwatched
 ) -> Float[np.ndarray, "N T"]:
-    """The loss of each token but the first, given those before it, on the active mesh.
+    """The loss of each token but the first, on the active mesh.
 
     Every host passes the same sequences and gets all the losses, so none runs out of work before another.
     """
@@ -62,5 +62,4 @@ def token_losses(
 
 @jax.jit
 def _losses(model: LanguageModel, sequences: Array) -> Array:
-    tokens, targets = (sharding.constrain(x, "tokens") for x in (sequences[:, :-1], sequences[:, 1:]))
-    return sharding.constrain(model.losses(model.decoder(tokens), targets), "everywhere")
+    return sharding.constrain(model.sequence_losses(sequences), "everywhere")

@@ -1,71 +1,73 @@
 """The pre-norm transformer block and its parts."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from pe_jax.encodings.base import Layer
+from pe_jax.encodings.base import Layer, Prepared
+from pe_jax.errors import require
 from pe_jax.kernels.attention import attention
 from pe_jax.models import cpu, sharding
 from pe_jax.models.cache import Keys, LayerCache
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.pattern import LayerKind
+from pe_jax.models.placement import Placement
 
 Hidden = Float[Array, "B T width"]
 
 
-class Placement(NamedTuple):
-    """Where each token stands."""
+class Projections(nnx.Module):
+    """From a stream to the heads' queries, keys and values, and back."""
 
-    positions: Int[Array, "B T"]
-    segment_ids: Int[Array, "B T"] | None
-    consecutive: bool  # whether positions rise by one from token to token, within each segment
+    def __init__(
+        self, config: ModelConfig, key: PRNGKeyArray, *, width: int, head_width: int, value_width: int
+    ) -> None:
+        rngs, self.config = nnx.Rngs(key), config
+        self.query = linear(config, width, config.heads * head_width, rngs)
+        self.key = linear(config, width, config.num_kv_heads * head_width, rngs)
+        self.value = linear(config, width, config.num_kv_heads * value_width, rngs)
+        self.out = linear(config, config.heads * value_width, width, rngs, ends_branch=True)
+
+    def heads(self, x: Hidden) -> list[Float[Array, "B T heads D"]]:
+        counts = self.config.heads, self.config.num_kv_heads, self.config.num_kv_heads
+        return [
+            sharding.constrain(project(x), "features").reshape(*x.shape[:2], count, -1)
+            for project, count in zip((self.query, self.key, self.value), counts, strict=True)
+        ]
+
+    def output(self, heads: Float[Array, "B T H D"]) -> Hidden:
+        return self.out(sharding.constrain(heads.reshape(*heads.shape[:2], -1), "features"))
 
     @property
-    def documents(self) -> Int[Array, "B T"]:
-        return jnp.ones_like(self.positions) if self.segment_ids is None else self.segment_ids
-
-    def segments(self, chunk: int | None, *, is_cached: bool = False) -> Int[Array, "B T"] | None:
-        """The segments, cut again wherever position // chunk changes. A cache has one document in a row."""
-        if chunk is None:
-            return self.segment_ids
-        ids, numbers = self.documents, self.positions // chunk
-        if not is_cached:
-            starts = (ids != jnp.roll(ids, 1, axis=1)) | (numbers != jnp.roll(numbers, 1, axis=1))
-            numbers = jnp.cumsum(starts, axis=1, dtype=jnp.int32)
-        return jnp.where(ids == 0, 0, 1 + numbers)
+    def pair_width(self) -> int:
+        """The multiplications for one query and one key, over all heads."""
+        return self.query.out_features + self.out.in_features
 
 
-class SelfAttention(nnx.Module):
-    def __init__(self, config: ModelConfig, kind: LayerKind, key: PRNGKeyArray) -> None:
-        # The encoding has a key of its own, so that it does not disturb the weights that all encodings share.
-        weights_key, encoding_key = jax.random.split(key)
-        rngs, width, head_width = nnx.Rngs(weights_key), config.width, config.head_width
-        self.config = config
-        self.query = _linear(config, width, config.heads * head_width, rngs)
-        self.key = _linear(config, width, config.num_kv_heads * head_width, rngs)
-        self.value = _linear(config, width, config.num_kv_heads * head_width, rngs)
-        self.out = _linear(config, config.heads * head_width, width, rngs, ends_branch=True)
-        self.encoding = nnx.Param(
-            kind.encoding.init(encoding_key, num_heads=config.heads, head_dim=head_width, model_dim=width)
-        )
+class Attention(nnx.Module):
+    """Self-attention with an encoding and a cache. A subclass says how states become heads, and back."""
+
+    config: ModelConfig
+    encoding: nnx.Param  # the encoding's parameters
 
     def layer(self, x: Hidden, placement: Placement) -> Layer:
         """The queries, keys and values, before any encoding."""
-        q, k, v = (
-            sharding.constrain(project(x), "features").reshape(*x.shape[:2], -1, self.config.head_width)
-            for project in (self.query, self.key, self.value)
-        )
-        return Layer(x, q, k, v, placement.positions)
+        raise NotImplementedError
+
+    def output(self, heads: Float[Array, "B T H D"]) -> Hidden:
+        raise NotImplementedError
+
+    def sides(self, kind: LayerKind, layer: Layer, placement: Placement, carry: Any = None) -> Prepared:
+        return kind.encoding.prepare(self.encoding.get_value(), layer, carry)
 
     def __call__(
         self, x: Hidden, kind: LayerKind, placement: Placement, cache: LayerCache | None = None
     ) -> tuple[Hidden, LayerCache | None]:
         encoding, params, layer = kind.encoding, self.encoding.get_value(), self.layer(x, placement)
-        side, kv_side, carry = encoding.prepare(params, layer, None if cache is None else cache.carry)
+        side, kv_side, carry = self.sides(kind, layer, placement, None if cache is None else cache.carry)
         # Where only lags matter, array indices give the same ones, and kernels have shortcuts for those.
         positions = None if placement.consecutive and encoding.shift_invariant else placement.positions
         segments = placement.segments(kind.chunk, is_cached=cache is not None)
@@ -89,13 +91,32 @@ class SelfAttention(nnx.Module):
             window=kind.window,
             implementation=self.config.attention,
         )
-        return self.out(sharding.constrain(heads.reshape(*x.shape[:2], -1), "features")), cache
+        return self.output(heads), cache
+
+
+class SelfAttention(Projections, Attention):
+    def __init__(self, config: ModelConfig, kind: LayerKind, key: PRNGKeyArray) -> None:
+        # The encoding has a key of its own, so that it does not disturb the weights that all encodings share.
+        (weights_key, encoding_key), width, head_width = (
+            jax.random.split(key),
+            config.width,
+            config.head_width,
+        )
+        super().__init__(config, weights_key, width=width, head_width=head_width, value_width=head_width)
+        self.encoding = nnx.Param(
+            kind.encoding.init(encoding_key, num_heads=config.heads, head_dim=head_width, model_dim=width)
+        )
+
+    def layer(self, x: Hidden, placement: Placement) -> Layer:
+        q, k, v = self.heads(x)
+        return Layer(x, q, k, v, placement.positions)
 
 
 class Convolution(nnx.Module):
     """Mixes each channel over a token and those just before it in its segment. It starts as their mean."""
 
     def __init__(self, config: ModelConfig, size: int) -> None:
+        require(config.causal, "conv(N) looks only behind, so it needs model.causal=true")
         self.norm = norm(config)
         self.taps = nnx.Param(jnp.full((size, config.width), config.init_scale / size))  # by lag
 
@@ -120,13 +141,17 @@ class Convolution(nnx.Module):
 
 
 class MLP(nnx.Module):
-    def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
-        rngs = nnx.Rngs(key)
-        self.up = _linear(config, config.width, config.hidden_width, rngs)
-        self.down = _linear(config, config.hidden_width, config.width, rngs, ends_branch=True)
-        self.gate = (
-            _linear(config, config.width, config.hidden_width, rngs) if config.mlp == "swiglu" else None
+    def __init__(
+        self, config: ModelConfig, key: PRNGKeyArray, widths: tuple[int, int, int] | None = None
+    ) -> None:
+        """`widths` are those of the input, the hidden layer and the output, where they are not the config's."""
+        rngs, (inputs, hidden, outputs) = (
+            nnx.Rngs(key),
+            widths or (config.width, config.hidden_width, config.width),
         )
+        self.up = linear(config, inputs, hidden, rngs)
+        self.down = linear(config, hidden, outputs, rngs, ends_branch=True)
+        self.gate = linear(config, inputs, hidden, rngs) if config.mlp == "swiglu" else None
 
     def __call__(self, x: Hidden) -> Hidden:
         hidden = sharding.constrain(self.up(x), "features")
@@ -134,6 +159,11 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
+    attention_norm: Any
+    attention: Any
+    mlp_norm: Any
+    mlp: Any
+
     def __init__(self, config: ModelConfig, kind: LayerKind, key: PRNGKeyArray) -> None:
         attention_key, mlp_key = jax.random.split(key)
         self.dropout = config.dropout
@@ -152,10 +182,22 @@ class Block(nnx.Module):
         key: PRNGKeyArray | None,
     ) -> tuple[Hidden, LayerCache | None]:
         x, cache = self.convolve(x, placement, cache)
-        attended, cache = self.attention(self.attention_norm(x), kind, placement, cache)
-        x = sharding.constrain(x + dropout(attended, self.dropout, fold(key, 0)), "residual")
-        x += dropout(self.mlp(self.mlp_norm(x)), self.dropout, fold(key, 1))
-        return sharding.constrain(x, "residual"), cache
+        attended, cache = self.attention(normed := self.attention_norm(x), kind, placement, cache)
+        x = self.add(x, normed, dropout(attended, self.dropout, fold(key, 0)))
+        normed = self.mlp_norm(x)
+        return self.add(x, normed, dropout(self.mlp(normed), self.dropout, fold(key, 1))), cache
+
+    @classmethod
+    def final_norm(cls, config: ModelConfig, kind: LayerKind) -> Any:
+        """What follows the last such block. Its `num_features` is the width that a head reads."""
+        return norm(config)
+
+    def add(self, x: Hidden, normed: Hidden, branch: Hidden) -> Hidden:
+        return sharding.constrain(x + branch, "residual")
+
+    def streams(self, x: Hidden) -> dict[str, Hidden]:
+        """The named parts of a state."""
+        return {"residual": x}
 
     def convolve(
         self, x: Hidden, placement: Placement, cache: LayerCache | None = None
@@ -167,15 +209,15 @@ class Block(nnx.Module):
         return x + mixed, cache
 
 
-def norm(config: ModelConfig) -> nnx.RMSNorm | nnx.LayerNorm:
+def norm(config: ModelConfig, width: int | None = None) -> nnx.RMSNorm | nnx.LayerNorm:
     options: dict[str, Any] = {
         "epsilon": config.norm_epsilon,
         "dtype": jnp.dtype(config.dtype),
         "rngs": nnx.Rngs(0),
     }
     if config.norm == "rms":
-        return nnx.RMSNorm(config.width, **options)
-    return nnx.LayerNorm(config.width, use_bias=config.bias, use_fast_variance=False, **options)
+        return nnx.RMSNorm(width or config.width, **options)
+    return nnx.LayerNorm(width or config.width, use_bias=config.bias, use_fast_variance=False, **options)
 
 
 def dropout(x: Array, rate: float, key: PRNGKeyArray | None) -> Array:
@@ -189,7 +231,7 @@ def fold(key: PRNGKeyArray | None, number: int | Array) -> PRNGKeyArray | None:
     return None if key is None else jax.random.fold_in(key, number)
 
 
-def _linear(
+def linear(
     config: ModelConfig, inputs: int, outputs: int, rngs: nnx.Rngs, *, ends_branch: bool = False
 ) -> nnx.Linear:
     # As in GPT-2, what is added to the residual stream starts smaller the more branches there are.

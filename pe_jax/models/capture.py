@@ -12,10 +12,11 @@ from scipy import special
 
 from pe_jax.encodings.base import Layer, Params
 from pe_jax.kernels import arguments, reference
-from pe_jax.models.blocks import Block, Hidden, Placement
-from pe_jax.models.decoder import Decoder
+from pe_jax.models.blocks import Block, Hidden
 from pe_jax.models.language import LanguageModel
 from pe_jax.models.pattern import LayerKind
+from pe_jax.models.placement import Placement
+from pe_jax.models.transformer import Transformer
 
 _LOGITS_AT_ONCE = 2**24
 
@@ -35,10 +36,14 @@ class Captured(NamedTuple):
         """The encoding's."""
         return self.block.attention.encoding.get_value()
 
-    def streams(self) -> list[tuple[int, Float[np.ndarray, "B T width"]]]:
-        """The residual stream after this layer, numbered from 1. The first layer also gives its input, as 0."""
-        both = [(self.number, self.before), (self.number + 1, self.after)]
-        return [(number, np.asarray(x, np.float32)) for number, x in both[self.number > 0 :]]
+    def streams(self) -> list[tuple[int, str, Float[np.ndarray, "B T width"]]]:
+        """Each named stream after this layer, numbered from 1. The first layer also gives its input, as 0."""
+        both = [(self.number, self.before), (self.number + 1, self.after)][self.number > 0 :]
+        return [
+            (n, name, np.asarray(part, np.float32))
+            for n, x in both
+            for name, part in self.block.streams(x).items()
+        ]
 
     def logits(self, rows: Int[np.ndarray, "R"]) -> Iterator[tuple[np.ndarray, Float[np.ndarray, "B H r T"]]]:
         """The logits of the queries at `rows`, a few rows at a time and beside them. Hidden keys have -inf."""
@@ -58,32 +63,35 @@ class Captured(NamedTuple):
 
 def layers(model: LanguageModel, tokens: Int[np.ndarray, "B T"]) -> Iterator[Captured]:
     """Runs the model on the active mesh. A layer's activations are freed when the caller lets go of them."""
-    decoder = model.at_length(tokens.shape[1]).decoder
-    decoder.check_length(tokens.shape[1])
-    x = _input(decoder, np.asarray(tokens, np.int32))
-    for number in range(decoder.config.layers):
-        repeat, place = divmod(number, len(decoder.pattern))
-        kind, before = decoder.pattern[place], x
-        block, inputs, x = _layer(kind, decoder.stacks[place], repeat, x)
+    body = model.at_length(tokens.shape[1]).body
+    body.check_length(tokens.shape[1])
+    x = _input(body, model.framed(tokens).astype(np.int32))
+    for number in range(body.config.layers):
+        repeat, place = divmod(number, len(body.pattern))
+        kind, before = body.pattern[place], x
+        block, inputs, x = _layer(kind, body.stacks[place], repeat, x)
         yield Captured(number, kind, block, before, x, inputs)
 
 
 @jax.jit
-def _input(decoder: Decoder, tokens: Array) -> Hidden:
-    return decoder.input(tokens, _placement(tokens))
+def _input(body: Transformer, tokens: Array) -> Hidden:
+    return body.input(tokens, Placement.restarting(tokens))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _layer(kind: LayerKind, stack: Block, repeat: Array, x: Hidden) -> tuple[Block, Layer, Hidden]:
-    block, placement = jax.tree.map(lambda weight: weight[repeat], stack), _placement(x)
+    block, placement = jax.tree.map(lambda weight: weight[repeat], stack), Placement.restarting(x)
     inputs = block.attention.layer(block.attention_norm(block.convolve(x, placement)[0]), placement)
     return block, inputs, block(x, kind, placement, None, None)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(kind: LayerKind, block: Block, inputs: Layer, rows: Array) -> Array:
-    params, segments = block.attention.encoding.get_value(), _placement(inputs.x).segments(kind.chunk)
-    side, kv_side, _ = kind.encoding.prepare(params, inputs)
+    params, placement = block.attention.encoding.get_value(), Placement.restarting(inputs.x)
+    (side, kv_side, _), segments = (
+        block.attention.sides(kind, inputs, placement),
+        placement.segments(kind.chunk),
+    )
     keys = {"kv_positions": inputs.positions, "kv_segment_ids": segments, "kv_side": kv_side}
     shared = {"encoding": kind.encoding, "params": params, "window": kind.window, **keys}
 
@@ -96,7 +104,3 @@ def _logits(kind: LayerKind, block: Block, inputs: Layer, rows: Array) -> Array:
         return jnp.where(mask, scores, -jnp.inf)[:, :, 0]
 
     return jax.vmap(one, out_axes=2)(rows)
-
-
-def _placement(like: Array) -> Placement:
-    return Placement(jax.lax.broadcasted_iota(jnp.int32, like.shape[:2], 1), None, consecutive=True)

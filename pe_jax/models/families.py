@@ -1,4 +1,4 @@
-"""The public architectures that the decoder can be: their configs, and the names of their weights."""
+"""The public architectures that our transformer can be: their configs, and the names of their weights."""
 
 import dataclasses
 import functools
@@ -38,7 +38,7 @@ class Family:
 
 
 def describe(settings: Settings) -> Family:
-    """Reads a `config.json`. What the decoder would get wrong is refused by name."""
+    """Reads a `config.json`. What we would get wrong is refused by name."""
     kind, known = settings.get("model_type"), ", ".join(_FAMILIES)
     require(kind in list(_FAMILIES), f"the model_type {kind!r} is not supported; these are: {known}")
     for name in _get(settings, tuple[str, ...], "architectures", ()):
@@ -102,8 +102,8 @@ def _windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
 
 
 _LLAMA_NAMES = {
-    "decoder.embed": "embed_tokens",
-    "decoder.norm": "norm",
+    "body.embed": "embed_tokens",
+    "body.norm": "norm",
     "unembed": "lm_head",
     "attention_norm": "layers.{}.input_layernorm",
     "attention.query": "layers.{}.self_attn.q_proj",
@@ -149,9 +149,9 @@ def _gpt2(settings: Settings) -> Family:
 
 
 _GPT2_NAMES = {
-    "decoder.embed": "wte",
-    "decoder.encoding": "wpe",
-    "decoder.norm": "ln_f",
+    "body.embed": "wte",
+    "body.encoding": "wpe",
+    "body.norm": "ln_f",
     "unembed": "lm_head",
     "attention_norm": "h.{}.ln_1",
     "attention.out": "h.{}.attn.c_proj",

@@ -13,10 +13,11 @@ from pe_jax.data.tokenizers import Tokens
 from pe_jax.errors import require
 from pe_jax.kernels.sharded import BATCH
 from pe_jax.models import sharding
-from pe_jax.models.blocks import Hidden, Placement
+from pe_jax.models.blocks import Hidden
 from pe_jax.models.cache import LayerCache
-from pe_jax.models.decoder import Decoder
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.placement import Placement
+from pe_jax.models.transformer import Transformer
 
 DEFAULT_CHUNK = 512
 
@@ -60,12 +61,11 @@ class Sampling:
 
 
 class Reader:
-    """A decoder partway through a batch of sequences. It gives what a pass over each whole sequence would."""
+    """A model partway through a batch of sequences. It gives what a pass over each whole sequence would."""
 
-    def __init__(self, decoder: Decoder, batch: int, capacity: int) -> None:
-        require(decoder.config.causal, "only a causal model can read through a cache")
-        self.decoder, self.capacity = decoder, capacity
-        self.caches: list[LayerCache] = _empty_caches(decoder, batch, capacity)
+    def __init__(self, body: Transformer, batch: int, capacity: int) -> None:
+        self.body, self.capacity = body, capacity
+        self.caches: list[LayerCache] = _empty_caches(body, batch, capacity)
         self._filled, self._lengths = 0, np.zeros(batch, np.int32)
 
     def read(self, tokens: Int[np.ndarray, "B T"], is_real: Bool[np.ndarray, "B T"] | None = None) -> Hidden:
@@ -75,9 +75,9 @@ class Reader:
         require((is_real | (lengths == 0)).all(), "padding must come before a row's first token")
         filled = self._filled + tokens.shape[1]
         require(filled <= self.capacity, f"the cache holds {self.capacity} tokens, and this makes {filled}")
-        self.decoder.check_length(int(lengths.max()))
+        self.body.check_length(int(lengths.max()))
         inputs = tokens.astype(np.int32), np.maximum(lengths - 1, 0), is_real.astype(np.int32)
-        hidden, self.caches = _read(self.decoder, self.caches, *inputs)
+        hidden, self.caches = _read(self.body, self.caches, *inputs)
         self._filled, self._lengths = filled, lengths[:, -1]
         return hidden
 
@@ -102,6 +102,7 @@ def generate(
         chunk: How many tokens of the prompts are read at once, which bounds the memory for activations.
         watch: Is shown a row's number and new tokens each time they grow. A true result ends that row.
     """
+    require(model.is_causal, "only a causal model can generate")
     require(len(prompts) and all(map(len, prompts)), "every prompt needs a token, if only the separator")
     require(steps > 0 and chunk > 0, f"the steps and the chunk must be positive, not {steps} and {chunk}")
     require(0 <= seed < 2**31, f"the seed must be from 0 to 2^31 - 1, not {seed}")
@@ -112,7 +113,7 @@ def generate(
     longest = max(map(len, prompts))
     model = model.at_length(total := longest + steps - 1)
     require(
-        total <= (limit := model.decoder.max_length or total),
+        total <= (limit := model.body.max_length or total),
         f"a prompt of {longest} tokens and {steps} new ones need {total} positions; the encoding holds {limit}",
     )
 
@@ -122,7 +123,7 @@ def generate(
     padded = np.full((batch, width), -1)
     for row, prompt in enumerate(prompts):
         padded[row, width - len(prompt) :] = prompt
-    reader = Reader(model.decoder, batch, width + steps - 1)
+    reader = Reader(model.body, batch, width + steps - 1)
     for part in np.split(padded, chunks, axis=1):
         hidden = reader.read(np.maximum(part, 0), part >= 0)
 
@@ -141,21 +142,21 @@ def generate(
 
 
 @jax.jit(static_argnums=(1, 2))
-def _empty_caches(decoder: Decoder, batch: int, capacity: int) -> list[LayerCache]:
-    """A cache for each place in the decoder's pattern, stacked as its weights are."""
+def _empty_caches(body: Transformer, batch: int, capacity: int) -> list[LayerCache]:
+    """A cache for each place in the pattern, stacked as its weights are."""
     caches = []
-    for kind, stack in zip(decoder.pattern, decoder.stacks, strict=True):
-        empty = functools.partial(LayerCache.empty, decoder.config, kind, batch=batch, capacity=capacity)
-        repeats = decoder.config.layers // len(decoder.pattern)
+    for kind, stack in zip(body.pattern, body.stacks, strict=True):
+        empty = functools.partial(LayerCache.empty, body.config, kind, batch=batch, capacity=capacity)
+        repeats = body.config.layers // len(body.pattern)
         caches.append(jax.vmap(empty, axis_size=repeats)(stack.attention.encoding.get_value()))
     return list(map(_laid_out, caches))
 
 
 @jax.jit(donate_argnums=1)
 def _read(
-    decoder: Decoder, caches: list[LayerCache], tokens: Array, positions: Array, segment_ids: Array
+    body: Transformer, caches: list[LayerCache], tokens: Array, positions: Array, segment_ids: Array
 ) -> tuple[Hidden, list[LayerCache]]:
-    hidden, after = decoder.run(tokens, Placement(positions, segment_ids, consecutive=False), caches)
+    hidden, after = body.run(tokens, Placement(positions, segment_ids, consecutive=False), caches)
     return hidden, list(map(_laid_out, after))
 
 

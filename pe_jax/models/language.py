@@ -1,28 +1,66 @@
-"""A decoder with the head that predicts the next token."""
+"""Models that predict tokens."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_jax.errors import require
 from pe_jax.kernels.call import MASKED
 from pe_jax.kernels.sharded import BATCH, CONTEXT, TENSOR
 from pe_jax.models import sharding
+from pe_jax.models.base import Model
 from pe_jax.models.blocks import Hidden
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.decoder import Decoder, embedding
+from pe_jax.models.transformer import embedding
 
 _LOGITS_AT_ONCE = 2**25  # on one device
 
 
-class LanguageModel(nnx.Module):
+class Pass(NamedTuple):
+    """One run of a model over `inputs`, whose states at `places` predict `targets`."""
+
+    inputs: Int[np.ndarray, "length"]
+    places: Int[np.ndarray, "count"]
+    targets: Int[np.ndarray, "count"]
+
+
+class LanguageModel(Model):
+    """A causal model, with the head that predicts the next token."""
+
+    description = "a language model"
+    is_causal = True
+
     def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
-        require(config.causal, "a model that predicts the next token must not see it: set model.causal=true")
-        decoder_key, head_key = jax.random.split(key)
-        self.vocab_size, self.length = vocab_size, length  # what it was made for
-        self.decoder = Decoder(config, vocab_size, length, decoder_key)
-        self.unembed = None if config.tie_embeddings else embedding(config, vocab_size, head_key)
+        body_key, head_key = jax.random.split(key)
+        advice = "must not see it: set model.causal=true" if self.is_causal else "needs model.causal=false"
+        subject = "the next token" if self.is_causal else "masked tokens"
+        require(config.causal == self.is_causal, f"a model that predicts {subject} {advice}")
+        super().__init__(config, vocab_size, length, body_key)
+        can_tie = self.body.width == config.width
+        require(can_tie or not config.tie_embeddings, "this head is wider than the embeddings: untie them")
+        self.unembed = (
+            None if config.tie_embeddings else embedding(config, vocab_size, head_key, self.body.width)
+        )
+
+    def framed(self, tokens: Int[np.ndarray, "... T"]) -> Int[np.ndarray, "... T"]:
+        """A stretch of text as an input of the same length."""
+        return tokens
+
+    def opened(self, document: Int[np.ndarray, "T"]) -> Int[np.ndarray, "length"]:
+        """A whole document, which starts with the separator, as an input. Its tokens keep their places."""
+        return document
+
+    def passes(self, document: Int[np.ndarray, "T"], start: int) -> list[Pass]:
+        """What scores `document[start:]`."""
+        return [Pass(document[:-1], np.arange(start - 1, len(document) - 1), document[start:])]
+
+    def sequence_losses(self, sequences: Int[Array, "B T+1"]) -> Float[Array, "B T"]:
+        """The loss of each token but the first, from inputs of T tokens."""
+        tokens, targets = (sharding.constrain(x, "tokens") for x in (sequences[:, :-1], sequences[:, 1:]))
+        return self.losses(self.body(tokens), targets)
 
     def logits(self, hidden: Hidden) -> Float[Array, "B T vocab_size"]:
         """Every logit, in float32. For long sequences see `losses`."""
@@ -50,21 +88,12 @@ class LanguageModel(nnx.Module):
         losses = jax.lax.map(jax.checkpoint(of_chunk), (in_chunks(hidden), in_chunks(targets)))
         return jnp.moveaxis(losses, 0, 2).reshape(batch, -1)[:, :length]
 
-    def at_length(self, length: int) -> "LanguageModel":
-        """This model, sharing its weights, with its encodings fixed for sequences of `length` tokens."""
-        model = nnx.clone(self)
-        model.decoder.set_length(length)
-        return model
-
-    def project(self) -> None:
-        self.decoder.project()
-
     def flops_per_token(self, length: int) -> float:
-        return self.decoder.flops_per_token(length) + 2 * self.decoder.config.width * self.vocab_size
+        return super().flops_per_token(length) + 2 * self.body.width * self.vocab_size
 
     def _table(self) -> Array:
-        head = self.decoder.embed if self.unembed is None else self.unembed
-        return sharding.constrain(head.embedding[...].astype(self.decoder.config.dtype), "vocabulary")
+        head = self.body.embed if self.unembed is None else self.unembed
+        return sharding.constrain(head.embedding[...].astype(self.body.config.dtype), "vocabulary")
 
     def _padded_logits(self, hidden: Hidden, table: Array) -> Array:
         logits = jnp.einsum("btw,vw->btv", hidden, table, preferred_element_type=jnp.float32)

@@ -21,11 +21,14 @@ class LayerKind(NamedTuple):
     chunk: int | None = None  # it sees only the tokens whose position // chunk is its own
     conv: int | None = None  # how many tokens a convolution mixes before attention
 
+    @property
+    def parts(self) -> tuple[Encoding, ...]:
+        return self.encoding.parts if isinstance(self.encoding, Compose) else (self.encoding,)
+
     def __str__(self) -> str:
-        parts = self.encoding.parts if isinstance(self.encoding, Compose) else [self.encoding]
         sizes = {"window": self.window != self.chunk and self.window, "chunk": self.chunk, "conv": self.conv}
         return "+".join(
-            [type(part).__name__ for part in parts] + [f"{k}({n})" for k, n in sizes.items() if n]
+            [type(part).__name__ for part in self.parts] + [f"{k}({n})" for k, n in sizes.items() if n]
         )
 
 

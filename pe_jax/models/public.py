@@ -65,7 +65,7 @@ class PublicModel:
     def model(self, mesh: Mesh) -> LanguageModel:
         """The model in float32, on `mesh`. The host holds one stack of weights at a time."""
         abstract = self.abstract_model()
-        (structure, shapes), period = weights.split(abstract), len(abstract.decoder.pattern)
+        (structure, shapes), period = weights.split(abstract), len(abstract.body.pattern)
         with self._tensors() as tensors:
 
             def part(name: str, layer: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -81,7 +81,7 @@ class PublicModel:
                 return np.pad(array, [(0, shape[0] - rows), (0, 0)]) if is_table else array
 
             def whole(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
-                if stack := re.fullmatch(r"decoder\.stacks\.(\d+)\.(.*)", name):
+                if stack := re.fullmatch(r"body\.stacks\.(\d+)\.(.*)", name):
                     layers = range(int(stack[1]), self.family.config.layers, period)
                     array = np.stack([part(stack[2], layer, like.shape[1:]) for layer in layers])
                 else:

@@ -1,6 +1,6 @@
 """Splits a model into its structure and a flat dict of named arrays.
 
-The names, such as `decoder.stacks.0.mlp.up.kernel`, are what checkpoints store. They come from attributes
+The names, such as `body.stacks.0.mlp.up.kernel`, are what checkpoints store. They come from attributes
 alone, and so do not change with the way that Flax lays out its trees.
 """
 

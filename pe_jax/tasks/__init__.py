@@ -2,15 +2,20 @@
 
 from pe_jax.tasks import algorithms, indexing
 from pe_jax.tasks.base import Task
+from pe_jax.tasks.classification import Classify, Glue
 from pe_jax.tasks.genome import Genome
 from pe_jax.tasks.jsb import JSB
 from pe_jax.tasks.language import Language
+from pe_jax.tasks.masked import Masked
 from pe_jax.tasks.midi import Midi
 from pe_jax.tasks.retrieval import Retrieval
 
 TASKS: dict[str, type[Task]] = {
     "language": Language,
     "retrieval": Retrieval,
+    "masked": Masked,
+    "classify": Classify,
+    "glue": Glue,
     "jsb": JSB,
     "midi": Midi,
     "genome": Genome,

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -13,20 +13,11 @@ from pe_jax.data import prepare
 from pe_jax.data.dataset import Dataset, Split
 from pe_jax.data.prepare import DataConfig
 from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.models.base import Model
 from pe_jax.models.config import ModelConfig
 
 Example = dict[str, np.ndarray]
 Batch = dict[str, Array]
-
-
-class Model(Protocol):
-    """An NNX module, of which the loop asks only this."""
-
-    def project(self) -> None:
-        """Moves constrained parameters back into range."""
-
-    def flops_per_token(self, length: int) -> float:
-        """The cost of a forward pass."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +41,10 @@ class Task(abc.ABC):
 
     @functools.cached_property
     def dataset(self) -> Dataset:
+        return self.find_dataset()
+
+    def find_dataset(self) -> Dataset:
+        """The prepared data, which is made if need be."""
         return prepare.prepare(self.data)
 
     @property

@@ -42,6 +42,12 @@ class Language(Task):
         start = index * self.length
         return np.array(self.dataset.splits[split].tokens[start : start + self.length + 1], np.int32)
 
+    def random_window(self, split: str, index: int, key: np.random.Generator) -> np.ndarray:
+        """As `window`, but from anywhere up to the start of the next."""
+        tokens = self.dataset.splits[split].tokens
+        start = min(index * self.length + int(key.integers(self.length)), len(tokens) - self.length - 1)
+        return np.array(tokens[start : start + self.length + 1], np.int32)
+
     def example(self, split: str, index: int, key: np.random.Generator) -> Example:
         window = self.window(split, index, key)
         example = {"tokens": window[:-1], "targets": window[1:]}
@@ -61,5 +67,5 @@ class Language(Task):
         return LanguageModel(config, self.vocab_size, self.length, key)
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
-        hidden = model.decoder(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)
+        hidden = model.body(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)
         return model.losses(hidden, batch["targets"]).sum(), jnp.float32(batch["targets"].size)

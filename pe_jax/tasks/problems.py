@@ -89,8 +89,7 @@ class Problems(Symbolic):
                 return Problem(np.concatenate([[Symbols.separator], asked, answered]), 1 + len(asked), length)
         raise UserError(f"task={self.config.name} has too few different problems to split: allow longer ones")
 
-    @functools.cached_property
-    def dataset(self) -> Dataset:
+    def find_dataset(self) -> Dataset:
         splits = "train", *HELD_OUT
         sample = [Piece(s, True, self.problem(s, n).tokens[1:]) for s in splits for n in range(_SAMPLE)]
         digest = hashlib.sha256(repr([piece.tokens.tolist() for piece in sample]).encode()).hexdigest()
@@ -129,7 +128,7 @@ class Problems(Symbolic):
         return LanguageModel(config, self.vocab_size, length, key)
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
-        hidden = model.decoder(batch["tokens"], segment_ids=batch["segment_ids"], key=key)
+        hidden = model.body(batch["tokens"], segment_ids=batch["segment_ids"], key=key)
         losses = model.losses(hidden, batch["targets"])
         return (losses * batch["weights"]).sum(), batch["weights"].sum()
 

@@ -60,7 +60,7 @@ class Retrieval(Language):
         return super().example_shapes() | {"weights": jax.ShapeDtypeStruct((self.length,), jnp.float32)}
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
-        hidden = model.decoder(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)
+        hidden = model.body(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)
         return (model.losses(hidden, batch["targets"]) * batch["weights"]).sum(), batch["weights"].sum()
 
     def _problem(self, kind: str, split: str, length: int, rng: np.random.Generator) -> needles.Problem:

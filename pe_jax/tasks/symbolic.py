@@ -1,7 +1,6 @@
 """What tasks share whose tokens are fixed symbols rather than text: music, DNA and made-up problems."""
 
 import abc
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -75,8 +74,7 @@ class Sequences(Symbolic, Language):
         """All that `read` depends on besides the files themselves."""
         return self.data.hold_out_every
 
-    @functools.cached_property
-    def dataset(self) -> Dataset:
+    def find_dataset(self) -> Dataset:
         if (path := self.data.path) is None:
             raise UserError(f"task={self.config.name} needs data.path: {self.wanted}. See docs/data.md")
         if prepare.is_prepared(path):
@@ -103,9 +101,7 @@ class Sequences(Symbolic, Language):
         return splits["validation"]
 
     def window(self, split: str, index: int, key: np.random.Generator) -> np.ndarray:
-        tokens = self.dataset.splits[split].tokens
-        start = min(index * self.length + int(key.integers(self.length)), len(tokens) - self.length - 1)
-        return np.array(tokens[start : start + self.length + 1], np.int32)
+        return self.random_window(split, index, key)
 
     def _checked(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         missing = {"train", "validation"}

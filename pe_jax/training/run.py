@@ -16,6 +16,7 @@ from pe_jax.data import tokenizers
 from pe_jax.data.dataset import Dataset
 from pe_jax.errors import UserError, require
 from pe_jax.models import public, sharding, weights
+from pe_jax.tasks.base import Task
 from pe_jax.training import checkpoints, hosts, loading, lock
 from pe_jax.training.config import Config, flatten, is_free_on_resume
 
@@ -42,6 +43,12 @@ class Run:
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.stored(self.folder)
+
+    def task(self) -> Task:
+        """The run's task. It finds its data as `dataset` does."""
+        task = self.config.make_task()
+        task.find_dataset = self.dataset  # type: ignore[method-assign]
+        return task
 
     def dataset(self) -> Dataset:
         """The data that the run was trained on: from where it was prepared, or else prepared again."""

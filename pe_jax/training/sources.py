@@ -80,7 +80,7 @@ class _Trained(Source):
         return self._run.model(mesh, trust_code=self._trust_code)
 
     def task(self) -> Task:
-        return self._run.config.make_task()
+        return self._run.task()
 
     def held_out(self, path: str | None, split: str = "validation") -> Split:
         """The run's own `split`, if `path` is None or its training corpus."""
@@ -131,7 +131,7 @@ class Scaled(_Variant):
     """With a scaling in each RoPE, such as "yarn(factor=4)", or on the logits of each global layer."""
 
     def changes_model(self) -> bool:
-        return self.abstract_model().decoder.pattern != self._source.abstract_model().decoder.pattern
+        return self.abstract_model().body.pattern != self._source.abstract_model().body.pattern
 
     def abstract_model(self) -> LanguageModel:
         return self._apply(self._source.abstract_model())
@@ -140,12 +140,12 @@ class Scaled(_Variant):
         return self._apply(self._source.model(mesh))
 
     def _apply(self, model: LanguageModel) -> LanguageModel:
-        change, decoder = parse.adaptation(self.variant or "none", self.train_length), model.decoder
+        change, body = parse.adaptation(self.variant or "none", self.train_length), model.body
         if isinstance(change, Encoding):
-            decoder.add_to_global_layers(change)
+            body.add_to_global_layers(change)
         elif change is not None:
-            decoder.pattern = tuple(
-                kind._replace(encoding=rope.with_scaling(kind.encoding, change)) for kind in decoder.pattern
+            body.pattern = tuple(
+                kind._replace(encoding=rope.with_scaling(kind.encoding, change)) for kind in body.pattern
             )
         return model
 
@@ -165,7 +165,7 @@ class Untrained(_Variant):
 
         def new() -> weights.Weights:
             key = jax.random.key(self.seed)
-            made = LanguageModel(like.decoder.config, like.vocab_size, like.length, key)
+            made = type(like)(like.body.config, like.vocab_size, like.length, key)
             return dict(zip(shapes, jax.tree.leaves(made), strict=True))
 
         shardings = jax.tree.map(lambda x: x.sharding, sharding.placed(shapes, mesh))

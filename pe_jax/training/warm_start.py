@@ -52,8 +52,10 @@ def plan(program: Program) -> Callable[[], State]:
     require(source.folder is None or source.step is not None, f"{name} has no checkpoint yet")
     old, new = source.abstract_model(), program.abstract_model
     for key in (*_MUST_MATCH, "hidden_width"):
-        theirs, ours = (getattr(model.decoder.config, key) for model in (old, new))
+        theirs, ours = (getattr(model.body.config, key) for model in (old, new))
         require(theirs == ours, f"init_from={name} has {key} {theirs}, and this run's model has {ours}")
+    same = type(old.body.stacks[0]) is type(new.body.stacks[0])
+    require(same, f"init_from={name} has another kind of block than this run's model")
 
     def first_state() -> State:
         state, before, after = program.initial_state(), _places(old), _places(new)
@@ -79,7 +81,7 @@ def plan(program: Program) -> Callable[[], State]:
 
 def _places(model: Any) -> Places:
     """Each weight under a name that does not depend on how layers are stacked or encodings composed."""
-    pattern = model.decoder.pattern
+    pattern = model.body.pattern
     places: Places = {}
 
     def by_class(name: str, layer: int) -> str:
@@ -91,8 +93,8 @@ def _places(model: Any) -> Places:
         return f"{before}{found}{type(encoding).__name__}.{rest}" if found else name
 
     for name in weights.split(model)[1]:
-        if stack := re.fullmatch(r"decoder\.stacks\.(\d+)\.(.*)", name):
-            for place, layer in enumerate(range(int(stack[1]), model.decoder.config.layers, len(pattern))):
+        if stack := re.fullmatch(r"body\.stacks\.(\d+)\.(.*)", name):
+            for place, layer in enumerate(range(int(stack[1]), model.body.config.layers, len(pattern))):
                 places[f"{layer}.{by_class(stack[2], layer)}"] = name, place
         else:
             places[by_class(name, 0)] = name, None
@@ -101,7 +103,7 @@ def _places(model: Any) -> Places:
 
 def _over(fresh: Array, loaded: Array, name: str) -> Array:
     """The loaded weight. A table of tokens or of absolute positions keeps the rows that both have."""
-    is_table = name.endswith(".embedding") or name.startswith("decoder.encoding.")
+    is_table = name.endswith(".embedding") or name.startswith("body.encoding.")
     require(
         fresh.shape[is_table:] == loaded.shape[is_table:],
         f"init_from has {name} of shape {loaded.shape}, and this run's model needs {fresh.shape}",

@@ -78,6 +78,6 @@ def test_fitting_temperatures_moves_nothing_else(run, rows, tmp_path):
     before, after = (
         weights.split(sources.one(str(path)).load().model)[1] for path in (run, tmp_path / run.name)
     )
-    assert after.keys() - before == {"decoder.stacks.1.attention.encoding.1.temperature"}
+    assert after.keys() - before == {"body.stacks.1.attention.encoding.1.temperature"}
     for name, weight in before.items():
         np.testing.assert_array_equal(after[name], weight)

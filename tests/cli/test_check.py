@@ -31,7 +31,7 @@ def test_a_users_encoding_trains_and_is_imported_again_only_on_request(
     damped, tiny, tmp_path, monkeypatch, capsys
 ):
     assert main(["train", *tiny, f"model.encoding={damped}", "run_dir=run"]) == 0
-    rates = processes.final_weights("run")["decoder.stacks.0.attention.encoding.rate"]
+    rates = processes.final_weights("run")["body.stacks.0.attention.encoding.rate"]
     assert (rates != -3).all()
     monkeypatch.chdir(tmp_path / "run")
     evaluation = ["eval", "length", ".", "--lengths=16", "--tokens=32"]

@@ -14,7 +14,7 @@ SAMPLE = samples.Sample(np.random.default_rng(0).integers(256, size=(3, 11)), np
 def test_captured_layers_end_where_the_model_does():
     model = toys.model(encoding="learned+fox, pope", window=(None, 3), layers=4)
     layers = list(capture.layers(model, SAMPLE.tokens))
-    np.testing.assert_allclose(model.decoder.norm(layers[-1].after), model.decoder(SAMPLE.tokens), atol=1e-4)
+    np.testing.assert_allclose(model.body.norm(layers[-1].after), model.body(SAMPLE.tokens), atol=1e-4)
     assert [layer.kind.window for layer in layers] == [None, 3, None, 3]
 
 
@@ -37,7 +37,7 @@ def test_samples_stay_inside_documents_and_do_not_overlap():
 def test_sizes_in_the_first_layer_by_hand(encoding, channels, size):
     model = toys.model(encoding=f"{encoding}, nope", layers=2)
     rows = frequencies.evaluate(toys.subject(model), SAMPLE)
-    block, x = model.decoder.stacks[0], np.asarray(model.decoder.embed.embedding[...], float)[SAMPLE.tokens]
+    block, x = model.body.stacks[0], np.asarray(model.body.embed.embedding[...], float)[SAMPLE.tokens]
     x = x / np.sqrt((x**2).mean(-1, keepdims=True)) * np.asarray(block.attention_norm.scale[0])
     for name in ("query", "key"):
         projected = (x @ np.asarray(getattr(block.attention, name).kernel[0])).reshape(-1, 6)

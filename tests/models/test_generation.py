@@ -28,7 +28,7 @@ def test_the_cache_changes_nothing(encoding):
     whole = np.asarray(toys.logits(model, np.stack([TOKENS[0], np.roll(TOKENS[1], -PADDING)])))
     is_real = np.arange(13) >= np.array([[0], [PADDING]])
     for edges in (range(1, 13), (5, 6, 11, 12)):
-        reader = Reader(model.decoder, 2, 13)
+        reader = Reader(model.body, 2, 13)
         chunks = zip(np.split(TOKENS, edges, axis=1), np.split(is_real, edges, axis=1), strict=True)
         logits = model.logits(np.concatenate([reader.read(*chunk) for chunk in chunks], axis=1))
         np.testing.assert_allclose(logits[0], whole[0], atol=1e-4)
@@ -36,7 +36,7 @@ def test_the_cache_changes_nothing(encoding):
 
 
 def test_a_windowed_layer_keeps_only_its_window():
-    reader = Reader(toys.model(layers=6, window=(1, 5, None)).decoder, 2, 1000)
+    reader = Reader(toys.model(layers=6, window=(1, 5, None)).body, 2, 1000)
     assert [cache.keys.k.shape[:3] for cache in reader.caches] == [(2, 2, 0), (2, 2, 4), (2, 2, 1000)]
 
 
@@ -46,7 +46,7 @@ def test_nothing_is_clamped():
         generate(model, [TOKENS[0, :5]], 5)
     with pytest.raises(UserError, match="outside the vocabulary"):
         generate(model, [np.array([toys.VOCAB])], 1)
-    reader = Reader(model.decoder, 2, 12)
+    reader = Reader(model.body, 2, 12)
     with pytest.raises(UserError, match="the cache holds 12 tokens"):
         reader.read(TOKENS)
     with pytest.raises(UserError, match="position 8 is past the end"):

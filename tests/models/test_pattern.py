@@ -7,10 +7,10 @@ import pe_jax as pe
 from pe_jax import values
 from pe_jax.errors import UserError
 from pe_jax.models import capture, weights
-from pe_jax.models.blocks import Placement
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.decoder import Decoder
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.placement import Placement
+from pe_jax.models.transformer import Transformer
 from tests import toys
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (1, 12), np.int32)
@@ -88,7 +88,7 @@ def test_without_a_causal_mask_nope_is_permutation_equivariant(
     monkeypatch.setattr("logging.Logger.callHandlers", lambda self, record: caplog.records.append(record))
     shape = config(line, causal=causal, layers=2, width=16, init_scale=0.5)
     order = np.random.default_rng(0).permutation(12)
-    plain, shuffled = jax.jit(lambda x: Decoder(shape, 256, 12, jax.random.key(0))(x))(
+    plain, shuffled = jax.jit(lambda x: Transformer(shape, 256, 12, jax.random.key(0))(x))(
         np.vstack([TOKENS, TOKENS[:, order]])
     )
     assert np.allclose(plain[order], shuffled, atol=1e-4) == is_equivariant
@@ -104,13 +104,13 @@ def test_a_language_model_must_be_causal():
 def test_a_factor_added_after_training_acts_as_if_it_were_in_the_config(line):
     model = toys.model(encoding=line, layers=2)
     plain = toys.logits(model, TOKENS)
-    baked = toys.model(encoding=model.decoder.config.with_global("scale(factor=3)"), layers=2)
+    baked = toys.model(encoding=model.body.config.with_global("scale(factor=3)"), layers=2)
     baked = jax.tree.unflatten(
         jax.tree.structure(baked), list(map(jnp.asarray, weights.split(model)[1].values()))
     )
-    model.decoder.add_to_global_layers(pe.logit_scales.ConstantScale(3))
-    assert [kind.window is None for kind in model.decoder.pattern] == [
-        "Scale" in str(k) for k in model.decoder.pattern
+    model.body.add_to_global_layers(pe.logit_scales.ConstantScale(3))
+    assert [kind.window is None for kind in model.body.pattern] == [
+        "Scale" in str(k) for k in model.body.pattern
     ]
     np.testing.assert_allclose(toys.logits(model, TOKENS), toys.logits(baked, TOKENS), atol=1e-5)
     assert np.abs(toys.logits(model, TOKENS) - plain).max() > 0.01

@@ -55,7 +55,7 @@ def test_shards_of_bfloat16_land_in_the_right_places(tmp_path, tensors):
         )
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     model = load(tmp_path)
-    key = model.decoder.stacks[0].attention.key.kernel[...]
+    key = model.body.stacks[0].attention.key.kernel[...]
     np.testing.assert_array_equal(
         key[1], tensors["model.layers.1.self_attn.k_proj.weight"].astype(np.float32).T
     )

@@ -64,9 +64,7 @@ def test_accuracy_agrees_with_greedy_decoding_and_with_the_loss():
     task = toys.task("position_indexing", "task.held_out=200", "task.max_length=9", "task.test_length=10")
     model = task.model(ModelConfig(encoding="nope", layers=1, width=16, heads=2), jax.random.key(0))
     guess = task.symbols().encode("k")[0]
-    model.decoder.embed.embedding.set_value(
-        model.decoder.embed.embedding[...].at[:, 0].set(1).at[guess, 0].set(2)
-    )
+    model.body.embed.embedding.set_value(model.body.embed.embedding[...].at[:, 0].set(1).at[guess, 0].set(2))
     problems = accuracy.problems(task, "test", model)
     rows = accuracy.evaluate(Subject("toy", model, task.symbols(), 20), task, {"test": problems})
     assert [(row["length"], row["lengths"]) for row in rows] == [

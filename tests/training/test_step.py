@@ -55,7 +55,7 @@ def test_accumulation_changes_nothing_and_phases_stay_in_range(tiny):
     np.testing.assert_allclose(jax.tree.leaves(other_metrics), jax.tree.leaves(metrics), rtol=1e-5)
     for got, want in zip(*(jax.tree.leaves(s.optimizer) for s in (other_state, state)), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-7)
-    phase = state.weights["decoder.stacks.0.attention.encoding.phase"]
+    phase = state.weights["body.stacks.0.attention.encoding.phase"]
     assert phase.min() < 0 == phase.max()
 
 

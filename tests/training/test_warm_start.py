@@ -37,11 +37,11 @@ def test_a_longer_run_with_other_encodings_keeps_every_weight_that_it_can(base, 
     for name in (name for name in old if "encoding" not in name):
         layers = [name.replace("stacks.0", f"stacks.{n}") for n in range(2)] if "stacks" in name else [name]
         np.testing.assert_array_equal(np.concatenate([new[layer] for layer in layers]), old[name])
-    phases = old["decoder.stacks.0.attention.encoding.1.phase"]
+    phases = old["body.stacks.0.attention.encoding.1.phase"]
     assert phases.any()
-    np.testing.assert_array_equal(new["decoder.stacks.0.attention.encoding.1.phase"], phases[:1])
-    table = new["decoder.encoding.2.table"]
-    np.testing.assert_array_equal(table[:16], old["decoder.encoding.0.table"])
+    np.testing.assert_array_equal(new["body.stacks.0.attention.encoding.1.phase"], phases[:1])
+    table = new["body.encoding.2.table"]
+    np.testing.assert_array_equal(table[:16], old["body.encoding.0.table"])
     assert table[16:].shape == (8, 16)
     assert table[16:].all()
     assert not any(np.any(x) for x in weights.split(state.optimizer)[1].values())

@@ -11,6 +11,7 @@ COMMANDS = {
     "lambada": "guessing a passage's last word",
     "choice": "multiple choice: PIQA, ARC, HellaSwag and CBT",
     "zeroshot": "one table of LAMBADA, BLiMP, CBT, HellaSwag, PIQA and ARC-Easy",
+    "classification": "a fine-tuned run on its held-out splits, by its task's metric, such as GLUE's",
     "harness": "any task of lm-evaluation-harness",
     "frequencies": "which frequencies of RoPE or PoPE each layer uses",
     "probes": "whether position can be read from each layer",
@@ -20,5 +21,10 @@ COMMANDS = {
     "distance": "how far back each layer attends",
     "divergence": "how unlike two models' attention patterns are",
     "mass": "where attention goes during retrieval, by kind of layer",
+    "spectrum": "the principal components of absolute position, and their frequencies",
+    "subspaces": "the angles between the directions of position and of meaning",
+    "roles": "which term each head of a three-stream encoder relies on",
+    "structure": "linear probes for position, segment and progress within it",
+    "linguistics": "linear probes for linguistic phenomena, with wins and losses",
     "temperature": "fit a factor on each head's logits, with all else frozen",
 }

@@ -7,6 +7,7 @@ from pe_jax.cli.eval import subjects
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Sample
 from pe_jax.evaluation.subject import Progress, Rows, Subject
+from pe_jax.models.base import Model
 from pe_jax.training.sources import Source
 
 
@@ -26,13 +27,13 @@ def measure(
     arguments: argparse.Namespace,
     view: subjects.View,
     evaluate: Callable[[Subject, Sample, Progress], Rows],
-    check: Callable[[Source], None] = lambda source: None,
+    check: Callable[[str, Model], None] = lambda name, model: None,
 ) -> None:
     """`subjects.measure`, on a sample for each model. `check` may refuse a model before any is loaded."""
     with subjects.opened(arguments) as models:
         chosen = {}
         for source in models:
-            check(source)
+            check(source.name, source.abstract_model())
             split = source.held_out(arguments.data)
             length = length_for(source, arguments, samples.longest(split))
             chosen[source] = samples.choose(split, length, arguments.sequences)
@@ -44,7 +45,7 @@ def measure(
 def length_for(source: Source, arguments: argparse.Namespace, available: int | None = None) -> int:
     """The length that was asked for, which the model must be able to represent, or else the default."""
     wanted = arguments.length or arguments.multiple * source.train_length
-    decoder = source.abstract_model().at_length(wanted).decoder
-    length = arguments.length or min(filter(None, [wanted, available, decoder.max_length]))
-    decoder.check_length(length)
+    body = source.abstract_model().at_length(wanted).body
+    length = arguments.length or min(filter(None, [wanted, available, body.max_length]))
+    body.check_length(length)
     return length

@@ -6,7 +6,9 @@ import functools
 from pe_jax.cli.eval import analyses, subjects
 from pe_jax.errors import require
 from pe_jax.evaluation.analyses import divergence
+from pe_jax.evaluation.analyses.samples import Sample
 from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.subject import Progress, Rows, Subject
 from pe_jax.training import sources
 
 VIEW = subjects.View(
@@ -26,16 +28,12 @@ def main(arguments: argparse.Namespace) -> None:
     other = sources.one(arguments.against, trust_code=arguments.trust_code)
     load = functools.cache(other.load)
 
-    def check(source: sources.Source) -> None:
-        same = source.tokenizer().content == other.tokenizer().content
+    def evaluate(subject: Subject, sample: Sample, progress: Progress) -> Rows:
+        same = subject.tokenizer.content == other.tokenizer().content
         require(
             same,
-            f"{source.name} and {other.name} have different tokenizers, so their patterns do not line up",
+            f"{subject.name} and {other.name} have different tokenizers, so their patterns do not line up",
         )
+        return divergence.evaluate(subject, load(), sample, progress)
 
-    analyses.measure(
-        arguments,
-        VIEW,
-        lambda subject, sample, shown: divergence.evaluate(subject, load(), sample, shown),
-        check,
-    )
+    analyses.measure(arguments, VIEW, evaluate)

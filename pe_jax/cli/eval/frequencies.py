@@ -21,6 +21,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    analyses.measure(
-        arguments, VIEW, frequencies.evaluate, lambda s: frequencies.check(s.name, s.abstract_model())
-    )
+    analyses.measure(arguments, VIEW, frequencies.evaluate, frequencies.check)

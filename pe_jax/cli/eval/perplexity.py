@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> None:
         splits = {source: source.held_out(arguments.data, split) for source in models}
         lengths = {source: arguments.length or source.train_length for source in models}
         for source, length in lengths.items():
-            source.abstract_model().at_length(length).decoder.check_length(length)
+            source.abstract_model().at_length(length).body.check_length(length)
             require(
                 (arguments.stride or 1) <= length, f"--stride would skip tokens: the window is only {length}"
             )

@@ -11,13 +11,14 @@ VIEW = subjects.View(
     columns={
         "run": "",
         "positions": "",
+        "stream": "",
         "layer": "d",
         "error": ".1f",
         "chance": ".1f",
         "relative_error": ".2f",
     },
     plot=probes.plot,
-    summary=Summary(("positions", "layer"), (Metric("relative_error", "error over chance"),)),
+    summary=Summary(("positions", "stream", "layer"), (Metric("relative_error", "error over chance"),)),
 )
 
 

@@ -9,10 +9,10 @@ from pe_jax.evaluation.report.tables import Metric, Summary
 
 VIEW = subjects.View(
     "similarity",
-    columns={"run": "", "layer": "d", "adjacency": ".3f", "cosine": ".3f"},
+    columns={"run": "", "stream": "", "layer": "d", "adjacency": ".3f", "cosine": ".3f"},
     plot=similarity.plot,
-    summary=Summary(("layer",), (Metric("adjacency"),)),
-    condense=lambda rows: statistics.means(rows, ("layer",), "adjacency", "cosine"),
+    summary=Summary(("stream", "layer"), (Metric("adjacency"),)),
+    condense=lambda rows: statistics.means(rows, ("stream", "layer"), "adjacency", "cosine"),
 )
 
 

@@ -23,6 +23,8 @@ from pe_jax.evaluation import plots
 from pe_jax.evaluation.report.tables import Summary
 from pe_jax.evaluation.subject import Progress, Rows, Subject
 from pe_jax.models import public, sharding
+from pe_jax.models.base import Model
+from pe_jax.models.language import LanguageModel
 from pe_jax.training import hosts, run, sources
 from pe_jax.training.sources import Source
 
@@ -120,7 +122,7 @@ class Count(argparse.Action):
 
 
 @contextlib.contextmanager
-def opened(arguments: argparse.Namespace) -> Iterator[list[Source]]:
+def opened(arguments: argparse.Namespace, kind: type[Model] = LanguageModel) -> Iterator[list[Source]]:
     """The models, each under the name that it was given by, inside the mesh that they are evaluated on."""
     if getattr(arguments, "plot", None):
         plots.check_name(storage.path(arguments.plot))
@@ -130,6 +132,12 @@ def opened(arguments: argparse.Namespace) -> Iterator[list[Source]]:
     found = [each for name in arguments.runs for each in sources.find(name, trust_code=arguments.trust_code)]
     common.connect(arguments)
     with jax.set_mesh(sharding.make_mesh(mesh)):
+        for source in found:
+            model = source.abstract_model()
+            require(
+                isinstance(model, kind),
+                f"{source.name} is {model.description}, and this needs {kind.description}",
+            )
         models = _with_scalings(found, values.split(arguments.scaling))
         controls = (
             [sources.Untrained(each) for each in models] if getattr(arguments, "untrained", False) else []

@@ -58,7 +58,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _config(source: Source, arguments: argparse.Namespace) -> Config:
     """The recipe of Wang et al. (arXiv 2404.12224), but for where the factors start."""
-    line = source.abstract_model().decoder.config.with_global("temperature")
+    line = source.abstract_model().body.config.with_global("temperature")
     require("+temperature" in line, f"{source.name} has no layer without a window, so it has nothing to fit")
     settings = {
         "init_from": source.name,
@@ -83,15 +83,15 @@ def _config(source: Source, arguments: argparse.Namespace) -> Config:
 
 
 def _factors(source: Source, subject: Subject, progress: Progress) -> Rows:
-    decoder = subject.model.decoder
+    body = subject.model.body
     rows = [
         {
             "run": subject.name,
-            "layer": repeat * len(decoder.pattern) + place,
+            "layer": repeat * len(body.pattern) + place,
             "head": head,
             "factor": float(factor),
         }
-        for place, stack in enumerate(decoder.stacks)
+        for place, stack in enumerate(body.stacks)
         for name, factors in weights.split(stack)[1].items()
         if name.endswith(".temperature")
         for (repeat, head), factor in np.ndenumerate(np.asarray(factors))

@@ -19,13 +19,13 @@ from pe_jax.errors import require
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
-from pe_jax.models.language import LanguageModel
+from pe_jax.models.base import Model
 
 BANDS = "fast", "middle", "slow"  # thirds of the frequencies
 
 
-def check(name: str, model: LanguageModel) -> None:
-    found = any(next(_rotating(kind.encoding, {}), None) for kind in model.decoder.pattern)
+def check(name: str, model: Model) -> None:
+    found = any(next(_rotating(kind.encoding, {}), None) for kind in model.body.pattern)
     require(found, f"{name} has no frequencies to show: it has neither RoPE nor PoPE")
 
 

@@ -9,7 +9,6 @@ import optax
 from jaxtyping import Array, Float, Int
 from matplotlib.figure import Figure
 
-from pe_jax.errors import require
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Sample
@@ -25,10 +24,7 @@ def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -
     Each has a probe of its own. The error is its mean distance from the true position, on documents that it
     was not fitted to, and `chance` is that of a uniform guess.
     """
-    is_test = np.unique(sample.documents, return_inverse=True)[1] % 3 == 1
-    require(
-        is_test.any(), "a probe is scored on other documents than it is fitted to, so it needs two or more"
-    )
+    is_test = samples.is_test(sample.documents)
     length = sample.tokens.shape[1]
     edge = min(subject.train_length, length)
     ranges = {
@@ -38,17 +34,27 @@ def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -
     }
     states = collections.defaultdict(list)
     for layer in samples.captured(subject, sample.tokens, progress):
-        for number, stream in layer.streams():
+        for number, stream, x in layer.streams():
             for name, positions in ranges.items():
-                states[name, number].append(stream[:, positions])
+                states[name, stream, number].append(x[:, positions])
 
     rows = []
-    for (name, number), parts in sorted(states.items(), key=lambda item: item[0][0] == "beyond"):
+    for (name, stream, number), parts in sorted(
+        states.items(), key=lambda item: (item[0][0] == "beyond", item[0][1])
+    ):
         positions, found = ranges[name], np.concatenate(parts)
         error = np.abs(positions[guess(found[~is_test], found[is_test])] - positions).mean()
         chance = np.abs(positions[:, None] - positions).mean()
-        row = {"run": subject.name, "positions": name, "layer": number, "error": error, "chance": chance}
-        rows.append(row | {"relative_error": error / chance, "sequences": int(is_test.sum())})
+        row = {"run": subject.name, "positions": name, "stream": stream, "layer": number}
+        rows.append(
+            row
+            | {
+                "error": error,
+                "chance": chance,
+                "relative_error": error / chance,
+                "sequences": int(is_test.sum()),
+            }
+        )
     return rows
 
 
@@ -59,7 +65,9 @@ def guess(known: Float[np.ndarray, "N C D"], unknown: Float[np.ndarray, "M C D"]
 
 
 def plot(rows: Rows) -> Figure:
-    return plots.panels(rows, "positions", "run", "layer", {"relative_error": "probe's error / chance"})
+    return plots.panels(
+        samples.by_stream(rows), "positions", "run", "layer", {"relative_error": "probe's error / chance"}
+    )
 
 
 @jax.jit

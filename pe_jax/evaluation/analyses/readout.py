@@ -10,10 +10,12 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
+from pe_jax.errors import require
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Sample
 from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
+from pe_jax.models.blocks import Projections
 from pe_jax.models.capture import Captured
 
 _NEAR = (1, 2, 3, 4)
@@ -86,6 +88,7 @@ def _by_lag(layer: Captured, lags: np.ndarray) -> Float[np.ndarray, "2 H lags"]:
 def _projections(layer: Captured) -> tuple[np.ndarray, np.ndarray]:
     """W_Q and W_K for each query head, as [H, D, head width]."""
     attention, width = layer.block.attention, layer.inputs.q.shape[-1]
+    require(isinstance(attention, Projections), "the read-out needs a model with one residual stream")
     queries, keys = (
         np.asarray(linear.kernel[...], float).reshape(linear.in_features, -1, width).swapaxes(0, 1)
         for linear in (attention.query, attention.key)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from pe_jax.data.dataset import Split
 from pe_jax.errors import require
-from pe_jax.evaluation.subject import Progress, Subject, unwatched
+from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
 from pe_jax.models import capture
 from pe_jax.models.capture import Captured
 
@@ -59,6 +59,18 @@ def rising(limit: int) -> Int[np.ndarray, "count"]:
 def late_queries(length: int) -> Int[np.ndarray, "count"]:
     """Up to 32 places spread over the second half of a sequence, so that each has the first half before it."""
     return np.unique(np.linspace(length // 2, length - 1, 32).round().astype(int))
+
+
+def by_stream(rows: Rows) -> Rows:
+    """The rows, with the stream in the run's name where a model has several."""
+    return [r if r["stream"] == "residual" else r | {"run": f"{r['run']}: {r['stream']}"} for r in rows]
+
+
+def is_test(documents: np.ndarray) -> Bool[np.ndarray, "sequences"]:
+    """Which sequences a probe is scored on: those of every third document."""
+    found = np.unique(documents, return_inverse=True)[1] % 3 == 1
+    require(found.any(), "a probe is scored on other documents than it is fitted to, so it needs two or more")
+    return found
 
 
 def _sizes(split: Split) -> np.ndarray:

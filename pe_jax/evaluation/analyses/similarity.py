@@ -20,11 +20,18 @@ def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -
     """One row for each lag and each layer's output, with the input as layer 0. `adjacency` is the layer's."""
     lags, found = samples.rising(sample.tokens.shape[1] // 2), collections.defaultdict(list)
     for layer in samples.captured(subject, sample.tokens, progress):
-        for number, x in layer.streams():
-            found[number].append([*cosines(x, lags), adjacency(x)])
+        for number, stream, x in layer.streams():
+            found[stream, number].append([*cosines(x, lags), adjacency(x)])
     return [
-        {"run": subject.name, "layer": number, "lag": int(lag), "cosine": cosine, "adjacency": score}
-        for number, batches in found.items()
+        {
+            "run": subject.name,
+            "stream": stream,
+            "layer": number,
+            "lag": int(lag),
+            "cosine": cosine,
+            "adjacency": score,
+        }
+        for (stream, number), batches in found.items()
         for *by_lag, score in [np.mean(batches, axis=0).tolist()]
         for lag, cosine in zip(lags, by_lag, strict=True)
     ]
@@ -51,7 +58,7 @@ def adjacency(x: States) -> float:
 
 
 def plot(rows: Rows) -> Figure:
-    return plots.panels(rows, "run", "layer", "lag", {"cosine": "mean cosine"}, log=True)
+    return plots.panels(samples.by_stream(rows), "run", "layer", "lag", {"cosine": "mean cosine"}, log=True)
 
 
 def _unit(x: States) -> States:

@@ -29,16 +29,13 @@ def noisy(**options):
 
 @jax.jit
 def logits(model, tokens, **options):
-    return model.logits(model.decoder(tokens, **options))
+    return model.logits(model.body(tokens, **options))
 
 
 @pytest.mark.parametrize("options", [{"mlp": "gelu"}, {"mlp": "swiglu", "tie_embeddings": False}])
 def test_matches_a_transcription_with_an_encoding_and_a_window_for_each_layer(options):
     model = noisy(layers=4, encoding="rope, alibi", window=(3, None), **options)
-    w = {
-        name.removeprefix("decoder."): np.asarray(x, np.float64)
-        for name, x in weights.split(model)[1].items()
-    }
+    w = {name.removeprefix("body."): np.asarray(x, np.float64) for name, x in weights.split(model)[1].items()}
 
     def norm(x, scale):
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * scale
@@ -84,9 +81,7 @@ def test_dropout_needs_a_key():
 
 def test_remat_chunking_and_the_cpus_products_change_no_gradient(monkeypatch):
     def gradients(**options):
-        loss = jax.value_and_grad(
-            lambda model: jnp.sin(model.losses(model.decoder(TOKENS), TOKENS[::-1])).sum()
-        )
+        loss = jax.value_and_grad(lambda model: jnp.sin(model.losses(model.body(TOKENS), TOKENS[::-1])).sum())
         return jax.tree.leaves(jax.jit(loss)(noisy(**options)))
 
     tuned = gradients()
@@ -122,7 +117,7 @@ def test_the_program_does_not_grow_with_depth():
 def test_bfloat16_computes_in_bfloat16_on_float32_weights():
     model = noisy(dtype="bfloat16")
     assert {x.dtype.name for x in jax.tree.leaves(jax.eval_shape(build(dtype="bfloat16")))} == {"float32"}
-    assert jax.eval_shape(lambda model: model.decoder(TOKENS), model).dtype == jnp.bfloat16
+    assert jax.eval_shape(lambda model: model.body(TOKENS), model).dtype == jnp.bfloat16
     np.testing.assert_allclose(logits(model, TOKENS), logits(noisy(), TOKENS), atol=0.15)
 
 
@@ -145,4 +140,4 @@ def test_flops_agree_with_the_compiler():
 )
 def test_bad_shapes_are_explained(options, message):
     with pytest.raises(UserError, match=message):
-        jax.eval_shape(lambda: build(**options)().decoder(TOKENS))
+        jax.eval_shape(lambda: build(**options)().body(TOKENS))

@@ -1,7 +1,7 @@
-"""A transformer, by default causal, from tokens to hidden states."""
+"""A transformer, causal or not, from tokens to hidden states."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,32 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_jax.encodings.base import Encoding, check_length
 from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.streams import Streams
 from pe_jax.errors import require
-from pe_jax.models import blocks, cpu, sharding
-from pe_jax.models.blocks import Block, Hidden, Placement
+from pe_jax.models import blocks, cpu, sharding, streams, weights
+from pe_jax.models.blocks import Block, Hidden
 from pe_jax.models.cache import LayerCache
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.pattern import LayerKind
+from pe_jax.models.placement import Placement
+
+# The kind of block that an encoding needs, where that is not the usual one.
+BLOCKS: dict[type[Encoding], type[Block]] = {Streams: streams.Block}
 
 
-class Decoder(nnx.Module):
+class Specials(NamedTuple):
+    """The tokens that an encoder has after its tokenizer's."""
+
+    mask: int
+    first: int  # of every sequence, as BERT's CLS
+    last: int  # and between two texts, as its SEP
+
+    @classmethod
+    def after(cls, vocab_size: int) -> "Specials":
+        return cls(vocab_size, vocab_size + 1, vocab_size + 2)
+
+
+class Transformer(nnx.Module):
     """Repeats a pattern of layers, each with its own encoding and window.
 
     `stacks[i]` holds the weights of the pattern's ith layer for all repeats, along a leading axis. The repeats
@@ -34,14 +51,17 @@ class Decoder(nnx.Module):
                 encoding == first or not encoding.has("input"),
                 f"{encoding} acts on the model's input, so it belongs in the first layer's encoding",
             )
-        self.embed = embedding(config, vocab_size, embed_key)
+            require(config.causal or not encoding.causal_only, f"{encoding} needs model.causal=true")
+        block = _block(self.pattern)
+        self.specials = Specials.after(vocab_size)
+        self.embed = embedding(config, vocab_size + len(self.specials) * (not config.causal), embed_key)
         self.encoding = nnx.Param(first.init_input(encoding_key, model_dim=config.width))
         keys = jax.random.split(layers_key, config.layers).reshape(-1, len(self.pattern))
         self.stacks = nnx.List(
-            jax.vmap(functools.partial(Block, config, kind))(keys[:, place])
+            jax.vmap(functools.partial(block, config, kind))(keys[:, place])
             for place, kind in enumerate(self.pattern)
         )
-        self.norm = blocks.norm(config)
+        self.norm = block.final_norm(config, self.pattern[0])
 
     def __call__(
         self,
@@ -54,7 +74,7 @@ class Decoder(nnx.Module):
         """The final, normalised states. By default positions restart in each segment. A key turns dropout on."""
         if positions is None:
             self.check_length(tokens.shape[1])
-            placement = Placement(_count_within_segments(tokens, segment_ids), segment_ids, consecutive=True)
+            placement = Placement.restarting(tokens, segment_ids)
         else:
             placement = Placement(positions, segment_ids, consecutive=False)
         return self.run(tokens, placement, key=key)[0]
@@ -94,6 +114,11 @@ class Decoder(nnx.Module):
         return self.pattern[0].encoding.input(self.encoding.get_value(), x, placement.positions)
 
     @property
+    def width(self) -> int:
+        """Of the final states."""
+        return self.norm.num_features
+
+    @property
     def max_length(self) -> int | None:
         """The longest sequence that the encodings can represent, or None for any."""
         return min(filter(None, (kind.encoding.max_length for kind in self.pattern)), default=None)
@@ -125,26 +150,28 @@ class Decoder(nnx.Module):
 
     def flops_per_token(self, length: int) -> float:
         """The matrix products of one forward pass. Masked pairs, and what an encoding adds, do not count."""
-        config, total = self.config, 0.0
-        weights = 2 * config.width * config.head_width * (config.heads + config.num_kv_heads)
-        weights += config.width * config.hidden_width * (3 if config.mlp == "swiglu" else 2)
-        for kind in self.pattern:
+        config, named = self.config, weights.split(self.stacks)[1]
+        total = 2.0 * sum(x.size for name, x in named.items() if weights.is_matrix(name))
+        for kind, stack in zip(self.pattern, self.stacks, strict=True):
             reach, span = (min(size or length, length) for size in (kind.window, kind.chunk))
             behind = reach - reach * (reach - 1) / (2 * span)  # the mean over queries, with their own keys
             mean_keys = behind if config.causal else 2 * behind - 1
-            total += 2 * weights + 4 * config.heads * config.head_width * mean_keys
-        return total * config.layers / len(self.pattern)
+            total += 2 * stack.attention.pair_width * mean_keys * config.layers / len(self.pattern)
+        return total
 
 
-def embedding(config: ModelConfig, vocab_size: int, key: PRNGKeyArray) -> nnx.Embed:
+def embedding(config: ModelConfig, vocab_size: int, key: PRNGKeyArray, width: int | None = None) -> nnx.Embed:
     """A table with a row for each token, and spare rows up to a multiple of 128 so that it shards evenly."""
     init = nnx.initializers.normal(config.init_scale)
-    return nnx.Embed(-(-vocab_size // 128) * 128, config.width, embedding_init=init, rngs=nnx.Rngs(key))
+    return nnx.Embed(
+        -(-vocab_size // 128) * 128, width or config.width, embedding_init=init, rngs=nnx.Rngs(key)
+    )
 
 
-def _count_within_segments(tokens: Array, segment_ids: Array | None) -> Array:
-    index = jax.lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
-    if segment_ids is None:
-        return index
-    starts = jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=1), index, 0)
-    return index - jax.lax.cummax(starts, axis=1)
+def _block(pattern: tuple[LayerKind, ...]) -> type[Block]:
+    found = {BLOCKS.get(type(part), Block) for kind in pattern for part in kind.parts}
+    is_uniform = found == {Block} or len({kind.encoding for kind in pattern}) == len(found) == 1
+    require(
+        is_uniform, "an encoding with a block of its own, such as streams, must be alone and in every layer"
+    )
+    return found.pop()

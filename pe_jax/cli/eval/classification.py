@@ -1,0 +1,46 @@
+"""Scores fine-tuned runs on their held-out splits, by each task's own metric, such as GLUE's."""
+
+import argparse
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from pe_jax.cli.eval import subjects
+from pe_jax.evaluation import classification, plots
+from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.subject import Progress, Rows
+from pe_jax.models.classifier import Classifier
+
+
+def _plot(rows: Rows) -> Figure:
+    return plots.dots(
+        [row | {"line": f"{row['split']} {row['metric']}"} for row in rows], "line", "score", None
+    )
+
+
+VIEW = subjects.View(
+    "classification",
+    columns={
+        "run": "",
+        "split": "",
+        "metric": "",
+        "score": ".3f",
+        "constant": ".3f",
+        "items": ",",
+        "cut": ",",
+    },
+    plot=_plot,
+    summary=Summary(("split", "metric"), (Metric("score"),)),
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    subjects.configure(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    def evaluate(source: Any, subject: Any, progress: Progress) -> Rows:
+        return classification.evaluate(subject.name, subject.model, source.task(), progress)
+
+    with subjects.opened(arguments, Classifier) as models:
+        subjects.measure(arguments, VIEW, models, evaluate)

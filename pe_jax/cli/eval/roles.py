@@ -1,0 +1,33 @@
+"""Places each head of a three-stream encoder by the term of its logit that it relies on."""
+
+import argparse
+
+from pe_jax.cli.eval import analyses, subjects
+from pe_jax.evaluation.analyses import roles
+from pe_jax.evaluation.report.tables import Metric, Summary
+
+VIEW = subjects.View(
+    "roles",
+    columns={
+        "run": "",
+        "layer": "d",
+        "head": "d",
+        "role": "",
+        "semantic": ".2f",
+        "absolute": ".2f",
+        "relative": ".2f",
+        "total": ".3f",
+    },
+    plot=roles.plot,
+    summary=Summary(
+        ("layer",), (*map(Metric, roles.TERMS), Metric("total", "divergence over the three terms"))
+    ),
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    analyses.configure(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    analyses.measure(arguments, VIEW, roles.evaluate, roles.check)

@@ -1,0 +1,116 @@
+"""Linear probes of frozen final states for linguistic phenomena, each beside a control task."""
+
+import collections
+import itertools
+import logging
+import zlib
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from pe_jax.data.phenomena import Phenomena
+from pe_jax.errors import require
+from pe_jax.evaluation import packing, statistics
+from pe_jax.evaluation.analyses import ridge
+from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
+
+log = logging.getLogger(__name__)
+
+_FOLDS = 5
+_RAREST = 20  # the fewest items of a class that is probed
+
+
+def usable(phenomena: Phenomena) -> Phenomena:
+    """Those with two classes or more, and enough groups to fold, once their rare classes are left out."""
+    kept = {}
+    for name, items in phenomena.items():
+        common = {
+            label for label, n in collections.Counter(item.label for item in items).items() if n >= _RAREST
+        }
+        items = [item for item in items if item.label in common]
+        if len(common) > 1 and len({item.group for item in items}) >= _FOLDS:
+            kept[name] = items
+    require(kept, f"no phenomenon has two classes with {_RAREST} items each, in {_FOLDS} texts or more")
+    if skipped := [name for name in phenomena if name not in kept]:
+        log.info("Too rare to probe, with under two classes of %d items: %s.", _RAREST, ", ".join(skipped))
+    return kept
+
+
+def evaluate(subject: Subject, phenomena: Phenomena, progress: Progress = unwatched) -> Rows:
+    """One row for each phenomenon, with the macro F1 of five folds.
+
+    In the control, each distinct span of text has one label, drawn at random from the real ones (Hewitt and Liang,
+    arXiv 1909.03368). A probe that does well there is only remembering words.
+    """
+    found, rows = _features(subject, phenomena, progress), []
+    for name, items in phenomena.items():
+        x = np.stack([np.concatenate([found[item.text, span] for span in item.spans]) for item in items])
+        classes, labels = np.unique([item.label for item in items], return_inverse=True)
+        control = np.sort(labels)[
+            [zlib.crc32(item.text[slice(*item.spans[0])].encode()) % len(items) for item in items]
+        ]
+        groups = np.unique([item.group for item in items], return_inverse=True)[1]
+        folds = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % _FOLDS
+        real, random = (scores(x, each, folds) for each in (labels, control))
+        row = {"run": subject.name, "phenomenon": name, "f1": np.mean(real), "control": np.mean(random)}
+        row |= {"selectivity": np.mean(real) - np.mean(random), "classes": len(classes), "items": len(items)}
+        rows.append(
+            row | {"f1_margin": statistics.clustered_margin(np.array(real), np.ones(_FOLDS)), "by_fold": real}
+        )
+    return rows
+
+
+def scores(
+    x: Float[np.ndarray, "N D"], labels: Int[np.ndarray, "N"], folds: Int[np.ndarray, "N"]
+) -> list[float]:
+    """For each fold, the macro F1 of a ridge classifier that was fitted to the others."""
+    hot, found = np.eye(labels.max() + 1)[labels], []
+    for is_test in folds == np.unique(folds)[:, None]:
+        guess = np.eye(hot.shape[1])[ridge.predict(x[~is_test], hot[~is_test], x[is_test]).argmax(axis=1)]
+        both, either = (guess * hot[is_test]).sum(axis=0), (guess + hot[is_test]).sum(axis=0)
+        found.append(float(np.mean(2 * both[either > 0] / either[either > 0])))
+    return found
+
+
+def compare(rows: Rows) -> Rows:
+    """Adds each row's F1 less the first run's. It is a win or a loss if a 95% interval over folds leaves out 0."""
+    first = {row["phenomenon"]: row for row in rows if row["run"] == rows[0]["run"]}
+
+    def verdict(row: dict) -> dict:
+        gaps = np.subtract(row["by_fold"], first[row["phenomenon"]]["by_fold"])
+        is_clear = abs(gaps.mean()) > (statistics.clustered_margin(gaps, np.ones_like(gaps)) or 0)
+        return {
+            "difference": gaps.mean(),
+            "verdict": ("win" if gaps.mean() > 0 else "loss") if is_clear else "tie",
+        }
+
+    return [row if row["run"] == rows[0]["run"] else row | verdict(row) for row in rows]
+
+
+def with_totals(rows: Rows) -> Rows:
+    """The rows, and then each run's means, wins and losses."""
+    totals = statistics.means(rows, (), "f1", "control", "selectivity", "difference")
+    for total in totals:
+        counts = collections.Counter(row.get("verdict") for row in rows if row["run"] == total["run"])
+        tally = f"{counts['win']} wins, {counts['loss']} losses, {counts['tie']} ties"
+        total |= {"phenomenon": "mean", "verdict": None if counts[None] else tally}
+    return rows + totals
+
+
+def _features(subject: Subject, phenomena: Phenomena, progress: Progress) -> dict[tuple, np.ndarray]:
+    """The mean final state of each span of each text."""
+    spans = collections.defaultdict(set)
+    for item in itertools.chain(*phenomena.values()):
+        spans[item.text] |= set(item.spans)
+    texts, tokenizer, found = list(spans), subject.tokenizer, {}
+    encoded = tokenizer.encode_batch(texts)
+    inputs = [subject.model.opened(np.insert(tokens, 0, tokenizer.separator)) for tokens in encoded]
+    for hidden, starts in packing.states(subject.model, inputs, progress):
+        flat = np.asarray(hidden, np.float32).reshape(-1, hidden.shape[-1])
+        for index, start in starts.items():
+            text, own = texts[index], flat[start + 1 : start + 1 + len(encoded[index])]
+            for span, part in zip(
+                spans[text], tokenizer.spans(text, encoded[index], spans[text]), strict=True
+            ):
+                found[text, span] = own[part].mean(axis=0)
+    return found

@@ -1,0 +1,33 @@
+"""What every model has: a transformer, under a head that its task owns."""
+
+from typing import Self
+
+from flax import nnx
+from jaxtyping import PRNGKeyArray
+
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.transformer import Transformer
+
+
+class Model(nnx.Module):
+    """A model for sequences of `length` tokens. Its encodings may reach further."""
+
+    description = "a model"  # for messages
+
+    def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
+        self.vocab_size, self.length = vocab_size, length
+        self.body = Transformer(config, vocab_size, length, key)
+
+    def at_length(self, length: int) -> Self:
+        """This model, sharing its weights, with its encodings fixed for sequences of `length` tokens."""
+        model = nnx.clone(self)
+        model.body.set_length(length)
+        return model
+
+    def project(self) -> None:
+        """Moves constrained parameters back into range."""
+        self.body.project()
+
+    def flops_per_token(self, length: int) -> float:
+        """The cost of a forward pass."""
+        return self.body.flops_per_token(length)

@@ -1,0 +1,44 @@
+"""Where each token of a batch stands: its position, and its segment."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+
+class Placement(NamedTuple):
+    positions: Int[Array, "B T"]
+    segment_ids: Int[Array, "B T"] | None
+    consecutive: bool  # whether positions rise by one from token to token, within each segment
+
+    @classmethod
+    def restarting(cls, like: Array, segment_ids: Int[Array, "B T"] | None = None) -> "Placement":
+        """Positions that start from 0 in each segment."""
+        index = jax.lax.broadcasted_iota(jnp.int32, like.shape[:2], 1)
+        return cls(index if segment_ids is None else _before(segment_ids), segment_ids, consecutive=True)
+
+    @property
+    def neighbours(self) -> tuple[Int[Array, "B T"], Int[Array, "B T"]]:
+        """How many tokens of its own segment lie before each token, and how many after."""
+        return _before(self.documents), _before(self.documents[:, ::-1])[:, ::-1]
+
+    @property
+    def documents(self) -> Int[Array, "B T"]:
+        return jnp.ones_like(self.positions) if self.segment_ids is None else self.segment_ids
+
+    def segments(self, chunk: int | None, *, is_cached: bool = False) -> Int[Array, "B T"] | None:
+        """The segments, cut again wherever position // chunk changes. A cache has one document in a row."""
+        if chunk is None:
+            return self.segment_ids
+        ids, numbers = self.documents, self.positions // chunk
+        if not is_cached:
+            starts = (ids != jnp.roll(ids, 1, axis=1)) | (numbers != jnp.roll(numbers, 1, axis=1))
+            numbers = jnp.cumsum(starts, axis=1, dtype=jnp.int32)
+        return jnp.where(ids == 0, 0, 1 + numbers)
+
+
+def _before(segment_ids: Array) -> Array:
+    index = jax.lax.broadcasted_iota(jnp.int32, segment_ids.shape, 1)
+    starts = jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=1), index, 0)
+    return index - jax.lax.cummax(starts, axis=1)

@@ -1,0 +1,130 @@
+"""The block of the three-stream encoder, whose state is a semantic stream and then a position stream."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from pe_jax.encodings.base import Layer, Prepared
+from pe_jax.encodings.streams import Streams
+from pe_jax.errors import require
+from pe_jax.models import blocks
+from pe_jax.models.blocks import MLP, Hidden, Projections
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.pattern import LayerKind
+from pe_jax.models.placement import Placement
+
+
+class Norm(nnx.Module):
+    """Each stream by its own statistics and gains. Without a `position_width` it drops that stream."""
+
+    def __init__(self, config: ModelConfig, position_width: int) -> None:
+        self.width, self.num_features = config.width, config.width + position_width
+        self.semantic = blocks.norm(config)
+        self.position = blocks.norm(config, position_width) if position_width else None
+
+    def __call__(self, x: Hidden) -> Hidden:
+        semantic = self.semantic(x[..., : self.width])
+        return semantic if self.position is None else _join(semantic, self.position(x[..., self.width :]))
+
+
+class Attention(blocks.Attention):
+    """One softmax for both streams: their queries, keys and values lie side by side in each head."""
+
+    def __init__(self, config: ModelConfig, options: Streams, key: PRNGKeyArray) -> None:
+        keys, widths = jax.random.split(key, 3), (config.width, options.width)
+        self.config, self.options = config, options
+        head_width = config.head_dim or sum(widths) // config.heads
+        self.semantic, self.position = (
+            Projections(config, key, width=width, head_width=head_width, value_width=width // config.heads)
+            for key, width in zip(keys, widths, strict=False)
+        )
+        self.encoding = nnx.Param(options.init(keys[2], num_heads=config.heads, head_dim=head_width))
+
+    def layer(self, x: Hidden, placement: Placement) -> Layer:
+        semantic = self.semantic.heads(x[..., : self.config.width])
+        q, k, v = self.position.heads(x[..., self.config.width :])
+        if self.options.special_terms:  # which take the place of P
+            is_special = (jnp.minimum(*placement.neighbours) == 0)[..., None, None]
+            q, k = jnp.where(is_special, 0, q), jnp.where(is_special, 0, k)
+        q, k, v = map(_join, semantic, (q, k, v))
+        return Layer(x, q * 2**0.5, k, v, placement.positions)  # for the scale of one stream's head
+
+    def sides(self, kind: LayerKind, layer: Layer, placement: Placement, carry: Any = None) -> Prepared:
+        if not self.options.special_terms:
+            return Prepared({}, {})
+        return self.options.special(self.encoding.get_value(), *placement.neighbours)
+
+    def output(self, heads: Float[Array, "B T H D"]) -> Hidden:
+        edge = self.config.width // self.config.heads
+        return _join(self.semantic.output(heads[..., :edge]), self.position.output(heads[..., edge:]))
+
+    @property
+    def pair_width(self) -> int:
+        return self.semantic.pair_width + self.position.pair_width
+
+
+class SplitMLP(nnx.Module):
+    """An MLP for each stream's output, which is one MLP whose last matrix is block-diagonal."""
+
+    def __init__(self, config: ModelConfig, options: Streams, hidden: int, key: PRNGKeyArray) -> None:
+        total, (first, second) = config.width + options.width, jax.random.split(key)
+        self.width, self.reads_both = config.width, options.mlp == "block_diagonal"
+        own = max(hidden * options.width // total // 8 * 8, 8)
+        require(own < hidden, f"model.mlp_width={hidden} leaves no units for the semantic stream")
+        self.semantic = MLP(
+            config, first, (total if self.reads_both else config.width, hidden - own, config.width)
+        )
+        self.position = MLP(config, second, (total if self.reads_both else options.width, own, options.width))
+
+    def __call__(self, x: Hidden) -> Hidden:
+        semantic, position = (x, x) if self.reads_both else jnp.split(x, [self.width], axis=-1)
+        return _join(self.semantic(semantic), self.position(position))
+
+
+class Block(blocks.Block):
+    def __init__(self, config: ModelConfig, kind: LayerKind, key: PRNGKeyArray) -> None:
+        (attention_key, mlp_key), options = jax.random.split(key), _options(kind)
+        require(
+            not (config.causal or kind.conv),
+            "streams is an encoder: it needs model.causal=false, and no conv",
+        )
+        require(
+            options.width % config.heads == 0,
+            f"streams.width={options.width} is not a multiple of model.heads",
+        )
+        require(
+            config.width % config.heads == 0, f"model.width={config.width} is not a multiple of model.heads"
+        )
+        total = config.width + options.width
+        hidden = config.mlp_width or (4 * total if config.mlp == "gelu" else -(-total // 3) * 8)
+        self.dropout, self.convolution, self.width, self.options = config.dropout, None, config.width, options
+        self.attention_norm, self.mlp_norm = Norm(config, options.width), Norm(config, options.width)
+        self.attention = Attention(config, options, attention_key)
+        is_mixed = options.mlp == "mixed"
+        self.mlp = (
+            MLP(config, mlp_key, (total, hidden, total))
+            if is_mixed
+            else SplitMLP(config, options, hidden, mlp_key)
+        )
+
+    @classmethod
+    def final_norm(cls, config: ModelConfig, kind: LayerKind) -> Norm:
+        return Norm(config, _options(kind).width if _options(kind).reads == "both" else 0)
+
+    def add(self, x: Hidden, normed: Hidden, branch: Hidden) -> Hidden:
+        return super().add(x if self.options.residual == "plain" else normed, normed, branch)
+
+    def streams(self, x: Hidden) -> dict[str, Hidden]:
+        return {"semantic": x[..., : self.width], "position": x[..., self.width :]}
+
+
+def _options(kind: LayerKind) -> Streams:
+    assert isinstance(kind.encoding, Streams)
+    return kind.encoding
+
+
+def _join(semantic: Array, position: Array) -> Array:
+    return jnp.concatenate([semantic, position], axis=-1)
