@@ -45,7 +45,7 @@ def logit(encoding, p, q, k, t, s, *, head, heads, causal, gates):
     """One logit, for a query at position t and a key at s. `gates` are the inputs of the tokens in (s, t]."""
     d, lag, name = len(q), t - s, type(encoding).__name__
     dot = q @ k / math.sqrt(d)
-    if name in ("NoPE", "Sinusoidal", "Learned"):
+    if name in ("NoPE", "Sinusoidal", "Learned", "PeNorm"):
         return dot
     if name == "RoPE":
         options = encoding.base, encoding.layout, encoding.fraction

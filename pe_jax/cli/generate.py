@@ -1,20 +1,34 @@
-"""Continues a prompt with a trained run or a public model."""
+"""Continues a prompt with a trained run or a public model, or translates it line by line."""
 
 import argparse
 import logging
+from typing import Any
 
 import numpy as np
 
 from pe_jax import storage
 from pe_jax.cli import common
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, translation
 from pe_jax.data import text
 from pe_jax.errors import require
 from pe_jax.evaluation.completion import complete
-from pe_jax.models import generation
+from pe_jax.models import beam, generation
+from pe_jax.models.language import TokenModel
+from pe_jax.models.translator import Translator
 from pe_jax.training import hosts
+from pe_jax.training.sources import Source
 
 log = logging.getLogger(__name__)
+
+# The options that only one kind of model has, with their defaults.
+_TRANSLATING: dict[str, Any] = {"beams": None, "penalty": None}
+_CONTINUING: dict[str, Any] = {
+    "tokens": 64,
+    "samples": 1,
+    "chunk": generation.DEFAULT_CHUNK,
+    "temperature": 0.0,
+}
+_CONTINUING |= {"top_k": None, "top_p": None, "seed": 0, "stop": []}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,54 +37,71 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompt", help="the start of the document (default: nothing)")
     parser.add_argument("--prompt-file", metavar="FILE", help="the same, from a file")
-    for option, default, meaning in [
-        ("--tokens", 64, "the most new tokens"),
-        ("--samples", 1, "continuations, made as one batch"),
-        ("--chunk", generation.DEFAULT_CHUNK, "tokens of the prompt to read at once"),
-    ]:
-        described = f"{meaning} (default: {default})"
-        parser.add_argument(option, action=subjects.Count, default=default, metavar="N", help=described)
-    parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
+    for option, meaning in {
+        "--tokens": "the most new tokens",
+        "--samples": "continuations, made as one batch",
+        "--chunk": "tokens of the prompt to read at once",
+    }.items():
+        parser.add_argument(
+            option, action=subjects.Count, metavar="N", help=f"{meaning} (default: %(default)s)"
+        )
+    parser.add_argument("--temperature", type=float, help="(default: 0, which is greedy)")
     parser.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample among the likeliest that sum to P")
-    parser.add_argument("--seed", type=int, default=0, help="of the sampling (default: 0)")
-    parser.add_argument(
-        "--stop", action="append", default=[], metavar="TEXT", help="end before this; repeatable"
-    )
+    parser.add_argument("--seed", type=int, help="of the sampling (default: 0)")
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this; repeatable")
+    parser.set_defaults(**_CONTINUING)
+    translation.add_search(parser)
     subjects.add_model_options(parser, "a scaling of RoPE, such as 'yarn(factor=4)'")
     common.add_json(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
-    prompt, sampling = (
-        _prompt(arguments),
-        generation.Sampling(arguments.temperature, arguments.top_k, arguments.top_p),
-    )
+    prompt = _prompt(arguments)
+    with subjects.opened(arguments, TokenModel) as models:
+        require(len(models) == 1, f"this takes one model, such as {models[0].name}, and not {len(models)}")
+        translates = isinstance(models[0].abstract_model(), Translator)
+        for key, default in (_CONTINUING if translates else _TRANSLATING).items():
+            require(
+                getattr(arguments, key) == default,
+                f"--{key.replace('_', '-')} cannot apply to {models[0].name}",
+            )
+        (_translate if translates else _continue)(arguments, models[0], prompt)
+
+
+def _translate(arguments: argparse.Namespace, source: Source, prompt: str) -> None:
+    """Line by line. A blank line stays blank."""
+    require(prompt.strip(), "give the sentences to translate, with --prompt or --prompt-file")
+    search, subject, lines = translation.search(arguments), source.load(), prompt.rstrip("\n").split("\n")
+    tokenizer, sentences = subject.tokenizer, [line.strip() for line in lines if line.strip()]
+    sources = [np.insert(tokens, 0, tokenizer.separator) for tokens in tokenizer.encode_batch(sentences)]
+    found = map(tokenizer.decode, beam.translate(subject.model, sources, tokenizer.separator, search))  # type: ignore[arg-type]
+    rows = [
+        {"run": subject.name, "prompt": line, "text": next(found) if line.strip() else ""} for line in lines
+    ]
+    if hosts.is_leader() and arguments.json:
+        common.print_json(rows)
+    elif hosts.is_leader():
+        print("\n".join(row["text"].replace("\n", " ") for row in rows))
+
+
+def _continue(arguments: argparse.Namespace, source: Source, prompt: str) -> None:
+    sampling = generation.Sampling(arguments.temperature, arguments.top_k, arguments.top_p)
     require(
         arguments.samples == 1 or sampling.temperature, "greedy samples are all alike: give a --temperature"
     )
-    with subjects.opened(arguments) as models:
-        require(len(models) == 1, f"this takes one model, such as {models[0].name}, and not {len(models)}")
-        subject = models[0].load()
-        tokens = np.insert(subject.tokenizer.encode(prompt), 0, subject.tokenizer.separator)
-        streams, shown = hosts.is_leader() and not arguments.json and arguments.samples == 1, 0
+    subject = source.load()
+    tokens = np.insert(subject.tokenizer.encode(prompt), 0, subject.tokenizer.separator)
+    streams, shown = hosts.is_leader() and not arguments.json and arguments.samples == 1, 0
 
-        def show(so_far: str) -> None:
-            nonlocal shown
-            if streams:
-                print((prompt + so_far)[shown:], end="", flush=True)
-                shown = len(prompt + so_far)
+    def show(so_far: str) -> None:
+        nonlocal shown
+        if streams:
+            print((prompt + so_far)[shown:], end="", flush=True)
+            shown = len(prompt + so_far)
 
-        results = complete(
-            subject,
-            [tokens] * arguments.samples,
-            arguments.tokens,
-            stop=arguments.stop,
-            show=show,
-            sampling=sampling,
-            seed=arguments.seed,
-            chunk=arguments.chunk,
-        )
+    options = {"stop": arguments.stop, "sampling": sampling, "seed": arguments.seed, "chunk": arguments.chunk}
+    results = complete(subject, [tokens] * arguments.samples, arguments.tokens, show=show, **options)
     if streams:
         show(results[0].text + "\n")
     elif hosts.is_leader() and arguments.json:

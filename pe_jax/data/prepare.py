@@ -72,7 +72,14 @@ def prepare(config: DataConfig) -> Dataset:
             return _split(config, files)
         return itertools.chain(_label(config, files, "train"), _label(config, held_out, "validation"))
 
-    return _cached(config, (files, held_out), *tokenizer_for(config, lambda: _sample(documents())), documents)
+    return _cached(
+        config,
+        (files, held_out),
+        *tokenizer_for(
+            config, lambda: sample(p for split, own in documents() if split == "train" for p in own)
+        ),
+        documents,
+    )
 
 
 def tokenizer_for(
@@ -157,10 +164,10 @@ def _split(config: DataConfig, files: list[epath.Path]) -> Labelled:
     )
 
 
-def _sample(documents: Labelled) -> list[str]:
-    """An even random sample of the training text: whenever it outgrows its limit, half is dropped."""
+def sample(pieces: Iterable[str]) -> list[str]:
+    """An even random sample of some text: whenever it outgrows its limit, half is dropped."""
     rng, kept, size, share = random.Random(0), [], 0, 1.0
-    for piece in (piece for split, document in documents if split == "train" for piece in document):
+    for piece in pieces:
         if (lot := rng.random()) < share:
             kept.append((lot, piece))
             size += len(piece)

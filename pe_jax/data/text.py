@@ -44,8 +44,11 @@ def parse_json(content: str, where: str) -> Any:
 
 def lines(path: epath.Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, without its line end, beside its number. See `blocks`."""
-    every = (line for block in blocks(path) for line in block.removesuffix("\n").split("\n"))
-    return ((number, line) for number, line in enumerate(every, 1) if line.strip())
+    return ((number, line) for number, line in enumerate(every_line(path), 1) if line.strip())
+
+
+def every_line(path: epath.Path) -> Iterator[str]:
+    return (line for block in blocks(path) for line in block.removesuffix("\n").split("\n"))
 
 
 def blocks(path: epath.Path) -> Iterator[str]:

@@ -8,6 +8,7 @@ from pe_jax.encodings.kerple import KERPLE
 from pe_jax.encodings.learned import Learned
 from pe_jax.encodings.logit_scales import ConstantScale, Llama4Scale, SwanScale, Temperature
 from pe_jax.encodings.nope import NoPE
+from pe_jax.encodings.penorm import PeNorm
 from pe_jax.encodings.pope import PoPE
 from pe_jax.encodings.rope import RoPE
 from pe_jax.encodings.shaw import Shaw
@@ -20,6 +21,7 @@ ENCODINGS: dict[str, type[Encoding]] = {
     "nope": NoPE,
     "sinusoidal": Sinusoidal,
     "learned": Learned,
+    "penorm": PeNorm,
     "rope": RoPE,
     "pope": PoPE,
     "alibi": ALiBi,

@@ -10,7 +10,8 @@ import hashlib
 import importlib.util
 import re
 import sys
-from collections.abc import Mapping
+import typing
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,7 +20,6 @@ from pe_jax import values
 from pe_jax.encodings import BLOCK_ENCODINGS, ENCODINGS
 from pe_jax.encodings.base import Encoding
 from pe_jax.encodings.compose import Compose
-from pe_jax.encodings.rope import RoPE
 from pe_jax.encodings.scalings import SCALINGS, Scaling
 from pe_jax.errors import UserError, require, require_choice, unknown
 
@@ -65,7 +65,7 @@ def unparse(item: Encoding | Scaling) -> str:
         return "+".join(map(unparse, item.parts))
     name = next(name for name, cls in (*ENCODINGS.items(), *SCALINGS.items()) if cls is type(item))
     options = ", ".join(
-        f"{field.name}={unparse(value) if isinstance(value, Scaling) else value}"
+        f"{field.name}={unparse(value) if isinstance(value, Scaling | Encoding) else value}"
         for field in dataclasses.fields(item)
         if (value := getattr(item, field.name)) != field.default
     )
@@ -134,11 +134,16 @@ def _build(part: re.Match) -> Encoding:
         or "__dataclass_fields__" in vars(cls),
         f"{name} has options, so it needs the decorator @dataclasses.dataclass(frozen=True)",
     )
-    options = {
-        key: scaling(value) if key == "scaling" and issubclass(cls, RoPE) else _literal(value)
-        for key, value in _options(part).items()
-    }
+    nested: dict[Any, Callable[[str], Any]] = {Scaling | None: scaling, Encoding: _built_in}
+    kinds = typing.get_type_hints(cls)
+    options = {key: nested.get(kinds.get(key), _literal)(value) for key, value in _options(part).items()}
     return values.build(cls, options, f"{name}.")
+
+
+def _built_in(text: str) -> Encoding:
+    """An encoding that is another's option. `files` does not look there, so it cannot name one."""
+    require(not files(text), f"an encoding's option cannot come from a file, as {text} does")
+    return parse(text)
 
 
 def _literal(text: str) -> Any:

@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pe_jax.errors import require, require_positive
-from pe_jax.evaluation import accuracy, classification, length, perplexity, retrieval, statistics
+from pe_jax.evaluation import accuracy, classification, length, perplexity, retrieval, statistics, translation
 from pe_jax.evaluation.subject import Subject
+from pe_jax.models import beam
 from pe_jax.tasks.base import Task
 from pe_jax.tasks.problems import HELD_OUT
 
@@ -102,7 +105,24 @@ def _classification(config: EvalConfig, task: Any, abstract_model: Any) -> Evalu
     return evaluate
 
 
+def _translation(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluation:
+    require(config.lengths is None, "eval.lengths cannot apply to task=translation")
+    split = task.dataset.splits["validation"]
+    count = max(int(np.searchsorted(split.offsets[2::2], 2 * config.tokens, "right")), 1)
+    longest = int(np.diff(split.offsets)[: 2 * count : 2].max())
+    abstract_model.at_length(longest).body.check_length(longest)
+    translation.metrics()
+
+    def evaluate(name: str, model: Any) -> Outcome:
+        subject = Subject(name, model, task.dataset.tokenizer, task.length)
+        rows = translation.evaluate(subject, split, beam.Search(), limit=count)
+        return Outcome(rows, {f"validation/{row['metric']}": row["score"] for row in rows})
+
+    return evaluate
+
+
 _EVALUATIONS = {
+    "translation": _translation,
     "classification": _classification,
     "length": _length,
     "retrieval": _retrieval,

@@ -5,6 +5,7 @@ from typing import Self
 from flax import nnx
 from jaxtyping import PRNGKeyArray
 
+from pe_jax.models.blocks import Block
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.transformer import Transformer
 
@@ -14,9 +15,16 @@ class Model(nnx.Module):
 
     description = "a model"  # for messages
 
-    def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        vocab_size: int,
+        length: int,
+        key: PRNGKeyArray,
+        block: type[Block] | None = None,
+    ) -> None:
         self.vocab_size, self.length = vocab_size, length
-        self.body = Transformer(config, vocab_size, length, key)
+        self.body = Transformer(config, vocab_size, length, key, block)
 
     def at_length(self, length: int) -> Self:
         """This model, sharing its weights, with its encodings fixed for sequences of `length` tokens."""

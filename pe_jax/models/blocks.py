@@ -1,5 +1,6 @@
 """The pre-norm transformer block and its parts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -31,12 +32,16 @@ class Projections(nnx.Module):
         self.value = linear(config, width, config.num_kv_heads * value_width, rngs)
         self.out = linear(config, config.heads * value_width, width, rngs, ends_branch=True)
 
-    def heads(self, x: Hidden) -> list[Float[Array, "B T heads D"]]:
-        counts = self.config.heads, self.config.num_kv_heads, self.config.num_kv_heads
-        return [
-            sharding.constrain(project(x), "features").reshape(*x.shape[:2], count, -1)
-            for project, count in zip((self.query, self.key, self.value), counts, strict=True)
-        ]
+    def heads(
+        self, x: Hidden, names: Sequence[str] = ("query", "key", "value")
+    ) -> list[Float[Array, "B T heads D"]]:
+        projected = {name: sharding.constrain(getattr(self, name)(x), "features") for name in names}
+        counts = {
+            "query": self.config.heads,
+            "key": self.config.num_kv_heads,
+            "value": self.config.num_kv_heads,
+        }
+        return [each.reshape(*x.shape[:2], counts[name], -1) for name, each in projected.items()]
 
     def output(self, heads: Float[Array, "B T H D"]) -> Hidden:
         return self.out(sharding.constrain(heads.reshape(*heads.shape[:2], -1), "features"))
@@ -184,6 +189,7 @@ class Block(nnx.Module):
         x, cache = self.convolve(x, placement, cache)
         attended, cache = self.attention(normed := self.attention_norm(x), kind, placement, cache)
         x = self.add(x, normed, dropout(attended, self.dropout, fold(key, 0)))
+        x = self.consult(x, placement, cache, fold(key, 2))
         normed = self.mlp_norm(x)
         return self.add(x, normed, dropout(self.mlp(normed), self.dropout, fold(key, 1))), cache
 
@@ -194,6 +200,12 @@ class Block(nnx.Module):
 
     def add(self, x: Hidden, normed: Hidden, branch: Hidden) -> Hidden:
         return sharding.constrain(x + branch, "residual")
+
+    def consult(
+        self, x: Hidden, placement: Placement, cache: LayerCache | None, key: PRNGKeyArray | None
+    ) -> Hidden:
+        """The residual stream, after any attention to another sequence."""
+        return x
 
     def streams(self, x: Hidden) -> dict[str, Hidden]:
         """The named parts of a state."""

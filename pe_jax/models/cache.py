@@ -28,6 +28,7 @@ class LayerCache(NamedTuple):
     carry: Any  # of the encoding's `prepare`
     filled: Int[Array, ""]
     history: Float[Array, "B conv-1 width"] | None  # what a convolution last read
+    source: Any = None  # in a translator, the keys and values of the encoder's states
 
     @classmethod
     def empty(

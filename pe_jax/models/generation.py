@@ -65,7 +65,7 @@ class Reader:
 
     def __init__(self, body: Transformer, batch: int, capacity: int) -> None:
         self.body, self.capacity = body, capacity
-        self.caches: list[LayerCache] = _empty_caches(body, batch, capacity)
+        self.caches: list[LayerCache] = empty_caches(body, batch, capacity)
         self._filled, self._lengths = 0, np.zeros(batch, np.int32)
 
     def read(self, tokens: Int[np.ndarray, "B T"], is_real: Bool[np.ndarray, "B T"] | None = None) -> Hidden:
@@ -142,7 +142,7 @@ def generate(
 
 
 @jax.jit(static_argnums=(1, 2))
-def _empty_caches(body: Transformer, batch: int, capacity: int) -> list[LayerCache]:
+def empty_caches(body: Transformer, batch: int, capacity: int) -> list[LayerCache]:
     """A cache for each place in the pattern, stacked as its weights are."""
     caches = []
     for kind, stack in zip(body.pattern, body.stacks, strict=True):

@@ -12,7 +12,7 @@ from pe_jax.kernels.call import MASKED
 from pe_jax.kernels.sharded import BATCH, CONTEXT, TENSOR
 from pe_jax.models import sharding
 from pe_jax.models.base import Model
-from pe_jax.models.blocks import Hidden
+from pe_jax.models.blocks import Block, Hidden
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.transformer import embedding
 
@@ -27,53 +27,47 @@ class Pass(NamedTuple):
     targets: Int[np.ndarray, "count"]
 
 
-class LanguageModel(Model):
-    """A causal model, with the head that predicts the next token."""
+class TokenModel(Model):
+    """A model whose head gives a distribution over tokens."""
 
-    description = "a language model"
-    is_causal = True
-
-    def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        vocab_size: int,
+        length: int,
+        key: PRNGKeyArray,
+        block: type[Block] | None = None,
+    ) -> None:
         body_key, head_key = jax.random.split(key)
-        advice = "must not see it: set model.causal=true" if self.is_causal else "needs model.causal=false"
-        subject = "the next token" if self.is_causal else "masked tokens"
-        require(config.causal == self.is_causal, f"a model that predicts {subject} {advice}")
-        super().__init__(config, vocab_size, length, body_key)
+        super().__init__(config, vocab_size, length, body_key, block)
         can_tie = self.body.width == config.width
         require(can_tie or not config.tie_embeddings, "this head is wider than the embeddings: untie them")
         self.unembed = (
             None if config.tie_embeddings else embedding(config, vocab_size, head_key, self.body.width)
         )
 
-    def framed(self, tokens: Int[np.ndarray, "... T"]) -> Int[np.ndarray, "... T"]:
-        """A stretch of text as an input of the same length."""
-        return tokens
-
-    def opened(self, document: Int[np.ndarray, "T"]) -> Int[np.ndarray, "length"]:
-        """A whole document, which starts with the separator, as an input. Its tokens keep their places."""
-        return document
-
-    def passes(self, document: Int[np.ndarray, "T"], start: int) -> list[Pass]:
-        """What scores `document[start:]`."""
-        return [Pass(document[:-1], np.arange(start - 1, len(document) - 1), document[start:])]
-
-    def sequence_losses(self, sequences: Int[Array, "B T+1"]) -> Float[Array, "B T"]:
-        """The loss of each token but the first, from inputs of T tokens."""
-        tokens, targets = (sharding.constrain(x, "tokens") for x in (sequences[:, :-1], sequences[:, 1:]))
-        return self.losses(self.body(tokens), targets)
-
     def logits(self, hidden: Hidden) -> Float[Array, "B T vocab_size"]:
         """Every logit, in float32. For long sequences see `losses`."""
         return self._padded_logits(hidden, self._table())[..., : self.vocab_size]
 
-    def losses(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
-        """Each target's negative log-likelihood, holding a bounded number of logits in both directions."""
+    def losses(
+        self, hidden: Hidden, targets: Int[Array, "B T"], smoothing: float = 0.0
+    ) -> Float[Array, "B T"]:
+        """Each target's negative log-likelihood, holding a bounded number of logits in both directions.
+
+        `smoothing` is the share of the target that is spread evenly over the vocabulary.
+        """
         table = self._table()
 
         def of_chunk(chunk: tuple[Array, Array]) -> Array:
             logits = self._padded_logits(chunk[0], table)
             is_target = chunk[1][..., None] == jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2)
-            return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
+            wanted = jnp.where(is_target, logits, 0).sum(axis=-1)
+            if smoothing:
+                wanted += smoothing * (
+                    jnp.where(logits > MASKED, logits, 0).sum(axis=-1) / self.vocab_size - wanted
+                )
+            return jax.nn.logsumexp(logits, axis=-1) - wanted
 
         (batch, length), targets = targets.shape, targets.astype(jnp.int32)
         needed = targets.size * len(table) / (_LOGITS_AT_ONCE * sharding.ways(*BATCH, CONTEXT, TENSOR))
@@ -102,3 +96,33 @@ class LanguageModel(Model):
                 jax.lax.broadcasted_iota(int, logits.shape, 2) < self.vocab_size, logits, MASKED
             )
         return sharding.constrain(logits, "features")
+
+
+class LanguageModel(TokenModel):
+    """A causal model, which predicts the next token."""
+
+    description = "a language model"
+    is_causal = True
+
+    def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
+        advice = "must not see it: set model.causal=true" if self.is_causal else "needs model.causal=false"
+        subject = "the next token" if self.is_causal else "masked tokens"
+        require(config.causal == self.is_causal, f"a model that predicts {subject} {advice}")
+        super().__init__(config, vocab_size, length, key)
+
+    def framed(self, tokens: Int[np.ndarray, "... T"]) -> Int[np.ndarray, "... T"]:
+        """A stretch of text as an input of the same length."""
+        return tokens
+
+    def opened(self, document: Int[np.ndarray, "T"]) -> Int[np.ndarray, "length"]:
+        """A whole document, which starts with the separator, as an input. Its tokens keep their places."""
+        return document
+
+    def passes(self, document: Int[np.ndarray, "T"], start: int) -> list[Pass]:
+        """What scores `document[start:]`."""
+        return [Pass(document[:-1], np.arange(start - 1, len(document) - 1), document[start:])]
+
+    def sequence_losses(self, sequences: Int[Array, "B T+1"]) -> Float[Array, "B T"]:
+        """The loss of each token but the first, from inputs of T tokens."""
+        tokens, targets = (sharding.constrain(x, "tokens") for x in (sequences[:, :-1], sequences[:, 1:]))
+        return self.losses(self.body(tokens), targets)

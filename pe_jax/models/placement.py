@@ -1,6 +1,6 @@
 """Where each token of a batch stands: its position, and its segment."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ class Placement(NamedTuple):
     positions: Int[Array, "B T"]
     segment_ids: Int[Array, "B T"] | None
     consecutive: bool  # whether positions rise by one from token to token, within each segment
+    source: Any = None  # in a translator, the encoder's states and their segments
 
     @classmethod
     def restarting(cls, like: Array, segment_ids: Int[Array, "B T"] | None = None) -> "Placement":

@@ -42,7 +42,14 @@ class Transformer(nnx.Module):
     are scanned, so the program does not grow with depth. The first layer's encoding supplies the `input` hook.
     """
 
-    def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        vocab_size: int,
+        length: int,
+        key: PRNGKeyArray,
+        block: type[Block] | None = None,
+    ) -> None:
         embed_key, encoding_key, layers_key = jax.random.split(key, 3)
         self.config, self.pattern = config, config.pattern(length)
         first = self.pattern[0].encoding
@@ -52,7 +59,7 @@ class Transformer(nnx.Module):
                 f"{encoding} acts on the model's input, so it belongs in the first layer's encoding",
             )
             require(config.causal or not encoding.causal_only, f"{encoding} needs model.causal=true")
-        block = _block(self.pattern)
+        block = block or _block(self.pattern)
         self.specials = Specials.after(vocab_size)
         self.embed = embedding(config, vocab_size + len(self.specials) * (not config.causal), embed_key)
         self.encoding = nnx.Param(first.init_input(encoding_key, model_dim=config.width))

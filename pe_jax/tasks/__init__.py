@@ -1,6 +1,6 @@
 """What can be trained, one task or one family to a file. `TASKS` names them for configs."""
 
-from pe_jax.tasks import algorithms, indexing
+from pe_jax.tasks import algorithms, formal, indexing
 from pe_jax.tasks.base import Task
 from pe_jax.tasks.classification import Classify, Glue
 from pe_jax.tasks.genome import Genome
@@ -9,6 +9,7 @@ from pe_jax.tasks.language import Language
 from pe_jax.tasks.masked import Masked
 from pe_jax.tasks.midi import Midi
 from pe_jax.tasks.retrieval import Retrieval
+from pe_jax.tasks.translation import Translation
 
 TASKS: dict[str, type[Task]] = {
     "language": Language,
@@ -16,6 +17,7 @@ TASKS: dict[str, type[Task]] = {
     "masked": Masked,
     "classify": Classify,
     "glue": Glue,
+    "translation": Translation,
     "jsb": JSB,
     "midi": Midi,
     "genome": Genome,
@@ -28,6 +30,10 @@ TASKS: dict[str, type[Task]] = {
     "polynomial": algorithms.Polynomial,
     "sorting": algorithms.Sorting,
     "summation": algorithms.Summation,
-    "parity": algorithms.Parity,
     "lego": algorithms.Lego,
+    "parity": formal.Parity,
+    "parity_odd": formal.ParityOdd,
+    "first": formal.First,
+    "majority": formal.Majority,
+    "dyck": formal.Dyck,
 }

@@ -107,17 +107,6 @@ class Summation(_Algorithm):
         return 2 * length + 2
 
 
-class Parity(_Algorithm):
-    """`10011=1.` says that the ones are odd in number."""
-
-    def draw(self, rng: random.Random, length: int) -> tuple[str, str]:
-        bits = "".join(rng.choices("01", k=length))
-        return f"{bits}=", f"{bits.count('1') % 2}."
-
-    def most_tokens(self, length: int) -> int:
-        return length + 3
-
-
 class Lego(_Algorithm):
     """`a-1,k-a,c+k,k=+.` sets a to -1, k to -a and c to +k, and asks for the sign of one in the later half."""
 

@@ -109,23 +109,30 @@ class Problems(Symbolic):
         example = {name: np.zeros(like.shape, like.dtype) for name, like in self.example_shapes().items()}
         used, least = 0, self.most_tokens(self.config.min_length)
         for place in itertools.count():
-            tokens, start, _ = self.problem(split, index, place)
-            if (end := used + len(tokens) - 1) > self.length:
+            tokens, targets, answer = self.laid_out(self.problem(split, index, place))
+            if (end := used + len(tokens)) > self.length:
                 break
-            example["tokens"][used:end], example["targets"][used:end] = tokens[:-1], tokens[1:]
-            example["segment_ids"][used:end], example["weights"][used + start - 1 : end] = place + 1, 1
+            example["tokens"][used:end], example["targets"][used:end] = tokens, targets
+            example["segment_ids"][used:end], example["weights"][used:end][answer] = place + 1, 1
             if (used := end) + least > self.length:
                 break
         return example
+
+    def laid_out(self, problem: Problem) -> tuple[np.ndarray, np.ndarray, slice]:
+        """Its inputs and targets, and which of those are the answer."""
+        return problem.tokens[:-1], problem.tokens[1:], slice(problem.start - 1, None)
 
     def example_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         dtypes = dict.fromkeys(("tokens", "targets", "segment_ids"), jnp.int32) | {"weights": jnp.float32}
         return {name: jax.ShapeDtypeStruct((self.length,), dtype) for name, dtype in dtypes.items()}
 
     def model(self, config: ModelConfig, key: PRNGKeyArray) -> LanguageModel:
+        return LanguageModel(config, self.vocab_size, self.reach, key)
+
+    @property
+    def reach(self) -> int:
         """A table of positions gets rows for the longest test too, though training never reaches them."""
-        length = max(self.length, self.most_tokens(self.config.longest))
-        return LanguageModel(config, self.vocab_size, length, key)
+        return max(self.length, self.most_tokens(self.config.longest))
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
         hidden = model.body(batch["tokens"], segment_ids=batch["segment_ids"], key=key)

@@ -27,7 +27,6 @@ SOLVERS = {
     "sorting": lambda question: np.sort(np.frombuffer(question.encode(), np.uint8)).tobytes().decode(),
     "addition": lambda question: sum(map(int, question.split("+"))),
     "summation": lambda question: str(sum(map(int, question.split("+"))))[-1],
-    "parity": lambda question: int(question, 2).bit_count() & 1,
     "polynomial": polynomial,
     "lego": lego,
 }

@@ -34,7 +34,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    plots.check_name(plot := subjects.plot_path(arguments, VIEW.name))
     contests: dict[str, dict[str, float]] = {}
     for stored in (run.Run(folder) for name in arguments.runs for folder in run.find(name)):
         config, path = stored.config, stored.folder / run.RESULTS / "accuracy.json"
@@ -47,5 +46,4 @@ def main(arguments: argparse.Namespace) -> None:
             f"{stored.folder} repeats another's task, seed and encoding",
         )
         entrants[config.model.encoding] = found[0]["accuracy"]
-    about = {"evaluation": VIEW.name, "settings": ""}
-    VIEW.show([row | about for row in accuracy.ranks(contests)], plot, as_json=arguments.json)
+    subjects.show(arguments, VIEW, accuracy.ranks(contests))

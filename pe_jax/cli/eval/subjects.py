@@ -78,11 +78,11 @@ class View:
             log.info("Saved the plot to %s", plot)
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser, *, needs_runs: bool = True) -> None:
     """Adds the arguments of every evaluation."""
     parser.add_argument(
         "runs",
-        nargs="+",
+        nargs="+" if needs_runs else "*",
         metavar="RUN",
         help="a run's or a sweep's directory, hf:NAME, or a Hugging Face folder",
     )
@@ -171,7 +171,13 @@ def measure(
             with _unless_read_only("the results"):
                 storage.write_json(source.folder / run.RESULTS / f"{view.name}.{label}.json", measured)
     if hosts.is_leader():
-        view.show(rows, plot_path(arguments, view.name), as_json=arguments.json)
+        view.show(rows, _plot_path(arguments, view.name), as_json=arguments.json)
+
+
+def show(arguments: argparse.Namespace, view: View, rows: Rows) -> None:
+    """Shows rows that belong to no run."""
+    about = {"evaluation": view.name, "settings": ""}
+    view.show([row | about for row in rows], _plot_path(arguments, view.name), as_json=arguments.json)
 
 
 def measure_each(
@@ -198,7 +204,7 @@ def _with_scalings(found: Sequence[Source], scalings: Sequence[str]) -> list[Sou
     return list(variants.values())
 
 
-def plot_path(arguments: argparse.Namespace, name: str) -> epath.Path:
+def _plot_path(arguments: argparse.Namespace, name: str) -> epath.Path:
     """Where the plot goes: with the one run or sweep that was named, and otherwise here."""
     if arguments.plot:
         return storage.path(arguments.plot)

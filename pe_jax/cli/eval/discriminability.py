@@ -1,0 +1,61 @@
+"""Measures how well an absolute encoding tells its positions apart: a run's, or one that is not trained."""
+
+import argparse
+
+import jax
+
+from pe_jax import values
+from pe_jax.cli.eval import subjects
+from pe_jax.encodings import parse
+from pe_jax.errors import require
+from pe_jax.evaluation.analyses import discriminability
+from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.subject import Progress, Rows, Subject
+from pe_jax.models.base import Model
+from pe_jax.training.sources import Source
+
+_MEASURES = "mean_cosine", "adjacent_cosine", "least_distance", "uniformity", "effective_rank"
+_SIZE = 512
+
+VIEW = subjects.View(
+    "discriminability",
+    columns={"run": "", "table": "", "length": ",", **dict.fromkeys(_MEASURES, ".3f")},
+    plot=discriminability.plot,
+    summary=Summary(("table",), tuple(map(Metric, _MEASURES))),
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    subjects.configure(parser, needs_runs=False)
+    parser.add_argument(
+        "--encoding", help="in place of RUN, such as 'penorm,penorm(of=learned, form=centred)'"
+    )
+    for option, meaning in {
+        "--length": f"of the table (default: a run's training length, or {_SIZE})",
+        "--width": f"of the table of an --encoding (default: {_SIZE})",
+    }.items():
+        parser.add_argument(option, action=subjects.Count, metavar="N", help=meaning)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    require(bool(arguments.runs) != bool(arguments.encoding), "name either runs or an --encoding")
+    require(not (arguments.runs and arguments.width), "--width cannot apply to a run, which has its own")
+
+    def of_run(source: Source, subject: Subject, progress: Progress) -> Rows:
+        body, length = subject.model.body, arguments.length or subject.train_length
+        encoding, params = body.pattern[0].encoding, body.encoding.get_value()
+        return discriminability.evaluate(subject.name, encoding, params, length, body.config.width)
+
+    def of_text(text: str) -> Rows:
+        length, width = arguments.length or _SIZE, arguments.width or _SIZE
+        encoding = parse.parse(text).at_length(min(length, discriminability.LONGEST))
+        params = encoding.init_input(jax.random.key(0), model_dim=width)
+        return discriminability.evaluate(text, encoding, params, length, width)
+
+    if arguments.encoding:
+        subjects.show(
+            arguments, VIEW, [row for text in values.split(arguments.encoding) for row in of_text(text)]
+        )
+        return
+    with subjects.opened(arguments, Model) as models:
+        subjects.measure(arguments, VIEW, models, of_run)

@@ -1,0 +1,68 @@
+"""How well does an absolute encoding tell its positions apart? The measures are ours, and ignore its scale."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from scipy import special
+
+from pe_jax.encodings.base import Encoding, Params, check_length
+from pe_jax.encodings.penorm import PeNorm
+from pe_jax.errors import require
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.subject import Rows
+
+LONGEST = 8192  # all pairs are compared
+
+_PIXELS = 64
+
+
+def evaluate(name: str, encoding: Encoding, params: Params, length: int, width: int) -> Rows:
+    """A row for the encoding's table, and before it one for the table that any PeNorm starts from."""
+    require(encoding.has("input"), f"{name} has no table of positions")
+    require(2 <= length <= LONGEST, f"the length must be from 2 to {LONGEST:,}, not {length}")
+    check_length(encoding, length)
+    stages = {"raw": (encoding, params)}
+    if isinstance(encoding, PeNorm):
+        stages = {"raw": (encoding.of, params["of"]), "normalised": (encoding, params)}
+    zeros, positions = jnp.zeros((1, length, width)), jnp.arange(length)[None]
+    return [
+        {"run": name, "table": stage, "length": length}
+        | measure(np.asarray(each.input(own, zeros, positions)[0], float))
+        for stage, (each, own) in stages.items()
+    ]
+
+
+def measure(table: Float[np.ndarray, "length width"]) -> dict:
+    """Uniformity is ln mean exp(-2 distance^2), and the effective rank is exp of the singular values' entropy."""
+    unit = table / np.maximum(np.linalg.norm(table, axis=1, keepdims=True), 1e-30)
+    cosines, sizes = unit @ unit.T, np.linalg.svd(table, compute_uv=False)
+    pairs = cosines[np.tri(len(table), k=-1, dtype=bool)]
+    shown = np.linspace(0, len(table) - 1, min(len(table), _PIXELS)).round().astype(int)
+    return {
+        "mean_cosine": pairs.mean(),
+        "adjacent_cosine": np.diagonal(cosines, 1).mean(),
+        "least_distance": np.sqrt(max(2 - 2 * pairs.max(), 0)),
+        "uniformity": np.log(np.exp(4 * pairs - 4).mean()),
+        "effective_rank": np.exp(special.entr(sizes / max(sizes.sum(), 1e-30)).sum()),
+        "cosines": cosines[np.ix_(shown, shown)].round(3).tolist(),
+    }
+
+
+def plot(rows: Rows) -> Figure:
+    """For each run, a heat map of the cosine between positions, before and after any normalisation."""
+    runs, stages = plots.distinct(rows, "run"), plots.distinct(rows, "table")
+    figure = Figure(figsize=(1 + 3.3 * len(runs), 3.2 * len(stages)), layout="constrained")
+    grid = figure.subplots(len(stages), len(runs), squeeze=False)
+    for axes in grid.flat:
+        axes.set_visible(False)
+    for row in rows:
+        axes, extent = (
+            grid[stages.index(row["table"]), runs.index(row["run"])],
+            (0, row["length"], row["length"], 0),
+        )
+        image = axes.imshow(row["cosines"], cmap="RdBu_r", vmin=-1, vmax=1, extent=extent)
+        axes.set(visible=True, xlabel="position")
+        axes.set_title(f"{plots.literal(row['run'])}\n{row['table']}", fontsize="small")
+    figure.colorbar(image, ax=grid, label="cosine", shrink=0.8)
+    return figure

@@ -1,0 +1,49 @@
+"""Checks the written-down encoder for Parity-Odd, and measures its margin by length."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from pe_jax.evaluation.subject import Rows
+from pe_jax.models import parity_odd
+
+EXHAUSTIVE = 14
+
+
+def evaluate(lengths: list[int], samples: int) -> Rows:
+    """One row for each length: of every string up to `EXHAUSTIVE`, and past that of random ones."""
+    rng, rows = np.random.default_rng(0), []
+    for length in lengths:
+        if length <= EXHAUSTIVE:
+            bits = np.arange(2**length)[:, None] >> np.arange(EXHAUSTIVE) & 1
+        else:
+            bits = (rng.random((samples, length)) < rng.random((samples, 1))).astype(int)
+        size = 1024 if length <= EXHAUSTIVE else 1  # few shapes, to compile
+        batches = np.resize(bits, (-(-len(bits) // size), size, bits.shape[1]))
+        logits = np.concatenate([parity_odd.logits(batch, np.full(size, length)) for batch in batches])[
+            : len(bits)
+        ]
+        is_member = bits[:, :length:2].sum(axis=1) % 2 == 0
+        row = {"run": "Parity-Odd", "length": length, "strings": len(bits)}
+        margin = np.where(is_member, logits, -logits).min()
+        rows.append(row | {"accuracy": np.mean((logits >= 0) == is_member), "margin": float(margin)})
+    return rows
+
+
+def plot(rows: Rows) -> Figure:
+    figure, lengths = (
+        Figure(figsize=(6, 3.6), layout="constrained"),
+        np.array([row["length"] for row in rows]),
+    )
+    axes = figure.subplots()
+    axes.loglog(lengths, [row["margin"] for row in rows], "o", ms=4, label="the least margin")
+    axes.loglog(
+        lengths,
+        2 * np.tanh(1) / (lengths + 1) ** 2,
+        color="grey",
+        lw=1,
+        label="2 tanh(1) / (length + 1)\u00b2",
+    )
+    axes.set(xlabel="length", ylabel="logit, with the right answer's sign")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    return figure

@@ -1,0 +1,107 @@
+"""Formal languages: is this string a member? Half are. An encoder or a decoder may answer."""
+
+import abc
+import itertools
+import random
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from pe_jax.data.tokenizers import Symbols
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.language import LanguageModel
+from pe_jax.models.masked import MaskedModel
+from pe_jax.models.transformer import Specials
+from pe_jax.tasks.algorithms import AlgorithmConfig
+from pe_jax.tasks.base import Batch
+from pe_jax.tasks.problems import Problem, Problems
+
+
+class _Formal(Problems):
+    """A question is the string and "=", and its answer is "y" or "n"."""
+
+    Config = AlgorithmConfig
+    alphabet = "01()=yn"
+
+    @abc.abstractmethod
+    def accepts(self, string: str) -> bool: ...
+
+    def candidate(self, rng: random.Random, length: int) -> str:
+        return format(rng.getrandbits(length), f"0{length}b")
+
+    def draw(self, rng: random.Random, length: int) -> tuple[str, str]:
+        wanted = rng.random() < 0.5
+        while self.accepts(string := self.candidate(rng, length)) != wanted:
+            pass
+        return f"{string}=", "ny"[wanted]
+
+    def most_tokens(self, length: int) -> int:
+        return length + 4  # with an encoder's two special tokens
+
+    def laid_out(self, problem: Problem) -> tuple[np.ndarray, np.ndarray, slice]:
+        """As an encoder reads it, with the answer masked."""
+        specials, targets = Specials.after(self.vocab_size), np.append(problem.tokens, Symbols.separator)
+        return (
+            np.array([specials.first, *problem.tokens[1:-1], specials.mask, specials.last]),
+            targets,
+            slice(-2, -1),
+        )
+
+    def model(self, config: ModelConfig, key: PRNGKeyArray) -> LanguageModel:
+        return (LanguageModel if config.causal else MaskedModel)(config, self.vocab_size, self.reach, key)
+
+    def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
+        if model.is_causal:  # it has a separator for each special token, and answers one place sooner
+            batch = batch | {name: jnp.roll(batch[name], -1, axis=1) for name in ("targets", "weights")}
+            batch["tokens"] = jnp.where(batch["tokens"] < self.vocab_size, batch["tokens"], Symbols.separator)
+        return super().loss(model, batch, key)
+
+
+class Parity(_Formal):
+    """The ones are odd in number."""
+
+    def accepts(self, string: str) -> bool:
+        return string.count("1") % 2 == 1
+
+
+class ParityOdd(_Formal):
+    """The ones at odd positions, counted from 1, are even in number."""
+
+    def accepts(self, string: str) -> bool:
+        return string[::2].count("1") % 2 == 0
+
+
+class First(_Formal):
+    """The first symbol is a one."""
+
+    def accepts(self, string: str) -> bool:
+        return string[0] == "1"
+
+
+class Majority(_Formal):
+    """There are more ones than zeros."""
+
+    def accepts(self, string: str) -> bool:
+        return 2 * string.count("1") > len(string)
+
+
+class Dyck(_Formal):
+    """The brackets match. The length is in pairs: every string has as many of each, so counting is not enough."""
+
+    def accepts(self, string: str) -> bool:
+        return min(_depths(string)) >= 0
+
+    def candidate(self, rng: random.Random, length: int) -> str:
+        """Turned to start after its lowest point, any such string matches. Half are turned."""
+        string = "".join(rng.sample("()" * length, 2 * length))
+        depths = _depths(string)
+        start = (depths.index(min(depths)) + 1) * rng.getrandbits(1)
+        return string[start:] + string[:start]
+
+    def most_tokens(self, length: int) -> int:
+        return super().most_tokens(2 * length)
+
+
+def _depths(brackets: str) -> list[int]:
+    return list(itertools.accumulate(1 if each == "(" else -1 for each in brackets))

@@ -1,0 +1,145 @@
+"""Translation, from aligned text files."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from pe_jax.data import aligned, cache, prepare
+from pe_jax.data.dataset import Dataset, Piece, Split, Writer
+from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.errors import UserError, require
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.translator import Translator
+from pe_jax.tasks.base import Batch, Example, Task, TaskConfig
+
+log = logging.getLogger(__name__)
+
+Sentences = Iterator[tuple[str, str, str]]  # a split, a source and its target
+
+
+@dataclasses.dataclass(frozen=True)
+class TranslationConfig(TaskConfig):
+    source: str = "en"  # the files' endings
+    target: str = "de"
+    smoothing: float = 0.1
+
+    def __post_init__(self) -> None:
+        require(
+            self.source.lower() != self.target.lower(), "task.source and task.target are the same language"
+        )
+        require(0 <= self.smoothing < 1, f"task.smoothing must be in [0, 1), not {self.smoothing}")
+
+
+class Translation(Task):
+    """A split's records are a source, its target, the next source and so on. An example is as many pairs as fit."""
+
+    Config = TranslationConfig
+    evaluations = ("translation",)
+
+    def find_dataset(self) -> Dataset:
+        data = self.data
+        data.require_unset("task=translation reads plain lines", "text_field")
+        if data.path is None:
+            raise UserError(
+                f"task=translation needs data.path, such as corpus/train for corpus/train.{self.config.source}"
+            )
+        pairs = {"train": self._files(data.path)}
+        if data.validation_path is not None:
+            data.require_unset("data.validation_path is given", "hold_out_every")
+            pairs["validation"] = self._files(data.validation_path)
+            require(
+                pairs["train"] != pairs["validation"], "data.path and data.validation_path are the same files"
+            )
+
+        def sentences() -> Sentences:
+            for split, pair in pairs.items():
+                for number, texts in enumerate(aligned.read(pair)):
+                    yield (
+                        "validation" if len(pairs) == 1 and number % data.hold_out_every == 1 else split,
+                        *texts,
+                    )
+
+        def training_text() -> list[str]:
+            return prepare.sample(text for split, *texts in sentences() if split == "train" for text in texts)
+
+        identity, tokenizer = prepare.tokenizer_for(data, training_text)
+        files, recipe = list(itertools.chain(*pairs.values())), ("aligned", data.hold_out_every, identity)
+        found = cache.get(
+            data.cache_dir, data.path, files, recipe, tokenizer, lambda *to: _write(sentences(), *to)
+        )
+        require("validation" in found.splits, f"{data.path} has too few pairs to hold any out")
+        return found
+
+    def held_out(self, path: str, tokenizer: Tokenizer) -> Split:
+        pair = self._files(path)
+        sentences = (("validation", *texts) for texts in aligned.read(pair))
+        recipe = "aligned", tokenizer.content
+        return cache.get(
+            None, path, pair, recipe, lambda: tokenizer, lambda *to: _write(sentences, *to)
+        ).splits["validation"]
+
+    def size(self, split: str) -> int:
+        return len(self._rows)
+
+    def example(self, split: str, index: int, key: np.random.Generator) -> Example:
+        own, separator = self.dataset.splits["train"], self.dataset.tokenizer.separator
+        sources, targets = ([own.record(2 * pair + side) for pair in self._rows[index]] for side in (0, 1))
+        parts = {
+            "source": sources,
+            "source_segments": [np.full(len(each), n) for n, each in enumerate(sources, 1)],
+            "tokens": targets,
+            "segment_ids": [np.full(len(each), n) for n, each in enumerate(targets, 1)],
+            "targets": [np.append(each[1:], separator) for each in targets],
+        }
+        joined = {name: np.concatenate(each).astype(np.int32) for name, each in parts.items()}
+        return {name: np.pad(x, (0, self.length - len(x))) for name, x in joined.items()}
+
+    def example_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        names = "source", "source_segments", "tokens", "segment_ids", "targets"
+        return dict.fromkeys(names, jax.ShapeDtypeStruct((self.length,), jnp.int32))
+
+    def model(self, config: ModelConfig, key: PRNGKeyArray) -> Translator:
+        return Translator(config, self.vocab_size, self.length, key)
+
+    def loss(self, model: Translator, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
+        hidden = model(batch["source"], batch["source_segments"], batch["tokens"], batch["segment_ids"], key)
+        weights = (batch["segment_ids"] > 0).astype(jnp.float32)
+        return (model.losses(hidden, batch["targets"], self.config.smoothing) * weights).sum(), weights.sum()
+
+    def _files(self, prefix: str) -> aligned.Pair:
+        return aligned.files(prefix, self.config.source, self.config.target)
+
+    @functools.cached_property
+    def _rows(self) -> list[np.ndarray]:
+        """The training pairs of each example. They are mixed once, since neighbours in a corpus are alike."""
+        sizes = np.diff(self.dataset.splits["train"].offsets).reshape(-1, 2)
+        order = np.random.default_rng(0).permutation(np.flatnonzero(sizes.max(axis=1) <= self.length))
+        require(len(order), f"no pair of sentences fits in train.length={self.length}")
+        if dropped := len(sizes) - len(order):
+            log.warning(
+                "%d of %d pairs are longer than train.length=%d, and are left out.",
+                dropped,
+                len(sizes),
+                self.length,
+            )
+        cuts, sources, targets = [], 0, 0
+        for place, (source, target) in enumerate(sizes[order].tolist()):
+            if max(sources := sources + source, targets := targets + target) > self.length:
+                cuts.append(place)
+                sources, targets = source, target
+        return np.split(order, cuts)
+
+
+def _write(sentences: Sentences, writer: Writer, tokenizer: Tokenizer) -> None:
+    while batch := list(itertools.islice(sentences, 2**14)):
+        encoded = tokenizer.encode_batch([text for _, *texts in batch for text in texts])
+        writer.add_pieces(
+            (Piece(batch[n // 2][0], True, x) for n, x in enumerate(encoded)), tokenizer.separator
+        )

@@ -1,0 +1,140 @@
+import itertools
+import json
+import random
+
+import jax
+import numpy as np
+import pytest
+import sacrebleu
+from sacrebleu.significance import PairedTest
+from scipy import special
+
+from pe_jax.cli import main
+from pe_jax.data import aligned
+from pe_jax.errors import UserError
+from pe_jax.evaluation import translation
+from pe_jax.models import beam, weights
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.translator import Translator
+from tests import toys
+
+
+def corpus(folder, sources, targets, name="train"):
+    for language, lines in {"en": sources, "de": targets}.items():
+        (folder / f"{name}.{language}").write_text("\n".join(lines))
+    return "task=translation", f"data.path={folder / name}", "data.tokenizer=bytes"
+
+
+def translator(encoding, vocab_size=3, length=4):
+    config = ModelConfig(
+        encoding=encoding, layers=2, width=16, heads=2, attention="reference", tie_embeddings=False
+    )
+    structure, shapes = weights.split(
+        jax.eval_shape(lambda: Translator(config, vocab_size, length, jax.random.key(0)))
+    )
+    rng = np.random.default_rng(1)
+    return structure.merge(
+        {n: jax.numpy.asarray(0.6 * rng.standard_normal(x.shape, np.float32)) for n, x in shapes.items()}
+    )
+
+
+def test_unequal_files_are_refused_with_both_counts_and_blank_lines_keep_the_alignment(tmp_path):
+    corpus(tmp_path, ["a", "b", "c", ""], ["x", "y"])
+    with pytest.raises(UserError, match=r"train.en has 3 lines and .*train.de has 2"):
+        list(aligned.read(aligned.files(str(tmp_path / "train"), "en", "de")))
+    corpus(tmp_path, ["a", "", "c", "", ""], ["x", "y", "z"])
+    assert list(aligned.read(aligned.files(str(tmp_path / "train"), "en", "de"))) == [("a", "x"), ("c", "z")]
+    with pytest.raises(UserError, match=r"there is no .*train\.fr"):
+        aligned.files(str(tmp_path / "train"), "en", "fr")
+
+
+def test_real_files(data_dir):
+    assert len(list(aligned.read(aligned.files(str(data_dir / "multi30k/val"), "en", "de")))) == 1014
+
+
+def test_packed_pairs_have_the_smoothed_loss_that_they_have_alone(tmp_path):
+    pairs = {"gull": "moewe", "held": "out", "sea": "see", "a": "ein", "far too long for this": "x"}
+    task = toys.task(*corpus(tmp_path, pairs, pairs.values()), "train.length=16")
+    model, example = translator("t5+rope", 257, 16), task.example("train", 0, None)
+    total, count = jax.jit(task.loss)(model, {name: x[None] for name, x in example.items()}, None)
+    expected, run = 0, jax.jit(lambda *inputs: model.logits(model(*inputs)))
+    for source in ("gull", "sea", "a"):
+        rows = [
+            np.pad(x, (0, 16 - len(x)))[None]
+            for text in (source, pairs[source])
+            for d in [toys.document(text)]
+            for x in (d, np.ones_like(d))
+        ]
+        for logits, target in zip(
+            special.log_softmax(run(*rows)[0], axis=-1), [*pairs[source].encode(), 256], strict=False
+        ):
+            expected -= 0.9 * logits[target] + 0.1 * logits.mean()
+    assert (task.size("train"), count, total) == (1, 14, pytest.approx(expected, rel=1e-4))
+
+
+@pytest.mark.parametrize("encoding", ["learned+pope", "learned+alibi+window(2)"])
+def test_a_wide_beam_finds_the_best_of_all_translations(encoding):
+    model, search = translator(encoding), beam.Search(beams=8, penalty=6)
+    sources = [np.array(tokens) for tokens in ([0, 1], [0, 2, 1, 1], [0, 2, 2])]
+    every = [list(tokens) for n in range(4) for tokens in itertools.product([1, 2], repeat=n)]
+    inputs = np.array([np.pad([0, *tokens], (0, 3 - len(tokens))) for tokens in every])
+    run, best = jax.jit(lambda *arguments: jax.nn.log_softmax(model.logits(model(*arguments)))), []
+    for source in sources:
+        padded = [
+            np.tile(np.pad(x, (0, 4 - len(x))), (len(every), 1)) for x in (source, np.ones_like(source))
+        ]
+        found = np.asarray(run(*padded, inputs, np.ones_like(inputs)))
+        scores = [
+            row[range(len(t) + 1), [*t, 0]].sum() / ((6 + len(t)) / 6) ** 6
+            for row, t in zip(found, every, strict=True)
+        ]
+        best.append(every[np.argmax(scores)])
+    assert beam.translate(model, sources, 0, search) == best
+    assert max(map(len, best)) > 1
+
+
+def test_scores_and_intervals_agree_with_sacrebleus():
+    rng = random.Random(0)
+    references = [" ".join(rng.choices("abcdefgh", k=12)) for _ in range(60)]
+    systems = {
+        name: [" ".join(w if rng.random() < kept else "z" for w in r.split()) for r in references]
+        for name, kept in [("a", 0.7), ("b", 0.9)]
+    }
+    rows = translation.compare(
+        [row | {"run": name} for name, own in systems.items() for row in translation.score(own, references)]
+    )
+    theirs = PairedTest(
+        list(systems.items()), {"BLEU": sacrebleu.BLEU()}, [references], test_type="bs", n_jobs=1
+    )()[1]["BLEU"]
+    assert [row["score"] for row in rows[::2]] == pytest.approx([each.score for each in theirs])
+    assert [row["score_margin"] for row in rows[::2]] == pytest.approx([each.ci for each in theirs], rel=0.15)
+    assert rows[2]["difference"] > rows[2]["difference_margin"] > 0
+    assert "nw:2" in rows[1]["signature"]
+
+
+def test_a_translator_learns_and_translates(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = {"sea": "see", "gull": "moewe", "salt": "salz"}
+    settings = (
+        *corpus(tmp_path, [*words] * 7, [*words.values()] * 7),
+        "model.encoding=penorm",
+        "model.attention=reference",
+    )
+    small = (
+        "model.layers=1",
+        "model.width=32",
+        "model.init_scale=0.2",
+        "train.length=16",
+        "train.batch_size=4",
+    )
+    assert (
+        main(["train", *settings, *small, "train.steps=120", "train.learning_rate=1e-2", "run_dir=run"]) == 0
+    )
+    capsys.readouterr()
+    assert main(["generate", "run", "--prompt=salt\n\ngull"]) == 0
+    assert capsys.readouterr().out == "salz\n\nmoewe\n"
+    corpus(tmp_path, ["sea", "gull"], ["see", "moewe"], "test")
+    assert main(["eval", "translation", "run", "--data=test", "--json"]) == 0
+    assert [row["score"] for row in json.loads(capsys.readouterr().out)][1] == pytest.approx(100)
+    assert main(["eval", "discriminability", "run"]) == 0
+    assert main(["generate", "run", "--prompt=sea", "--top-k=2"]) == main(["eval", "length", "run"]) == 2
