@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Runs one experiment of docs/nope.md, and writes its figures to studies/results/. Run it again to resume.
+#
+#   studies/nope.sh EXPERIMENT [DATA]
+#
+# EXPERIMENT: length_tasks, league, logit_scales or emergence. DATA, or else $PE_JAX_DATA, holds books/.
+source "$(dirname "$0")/common.sh"
+
+league=$runs/extrapolation # where the PoPE study has the same RoPE and PoPE models
+train_league() { pe-jax train league data.path="$data/books" run_dir="$league"; }
+nope=$league/encoding=nope
+hybrid=$league/encoding=3_rope+window_32_nope
+local_nope=$league/encoding=3_window_32_nope
+
+score() {
+  pe-jax eval length "$@" --lengths 128,141,154,512,2k --tokens 1k
+  pe-jax eval retrieval "$@" --lengths 128,512,2k --tasks passkey --trials 10
+}
+scored='^length.*154,512,2k.*,loss,|^retrieval.*128,512,2k.*exact match'
+
+case $experiment in
+  length_tasks)
+    pe-jax train length_tasks 'sweep.task.name=[copy,reverse,sorting]' run_dir="$runs/length_tasks"
+    cp "$runs/length_tasks/accuracy.png" docs/length_tasks.png
+    pe-jax eval ranks "$runs/length_tasks" --json >"$runs/ranks.json"
+    keep '^accuracy.*,accuracy,|^ranks' "$runs/length_tasks" "$runs/ranks.json"
+    ;;
+  league)
+    train_league
+    score "$league"
+    score "$league"/encoding=rope,seed=? --scaling yarn
+    keep "$scored" "$league"
+    ;;
+  logit_scales) # after league
+    score "$nope",seed=? "$hybrid",seed=? --scaling 'scale,swan'
+    keep "$scored" "$nope",seed=? "$hybrid",seed=?
+    ;;
+  emergence) # after league
+    models=("$nope",seed=? "$local_nope",seed=? "$hybrid",seed=?)
+    pe-jax eval probes "${models[@]}" --untrained --sequences 96
+    pe-jax eval similarity "${models[@]}" --untrained
+    pe-jax eval readout "${models[@]}"
+    pe-jax eval mass "${models[@]}" --length 512
+    keep '^(probes|similarity|readout|mass)' "${models[@]}"
+    ;;
+  *) unknown ;;
+esac
