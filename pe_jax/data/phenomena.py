@@ -81,4 +81,9 @@ def _item(record: records.Record) -> Item:
             is_span,
             f"{record.where}: a span is [start, stop] within {len(text)} characters, not {span!r:.60}",
         )
-    return Item(text, tuple(map(tuple, spans)), str(label).strip(), str(record.content.get("group", text)))
+    return Item(
+        text,
+        tuple((start, stop) for start, stop in spans),
+        str(label).strip(),
+        str(record.content.get("group", text)),
+    )

@@ -47,7 +47,7 @@ def states(
                         start,
                     )
             yield _hidden(fixed, tokens.reshape(height, width), segment_ids.reshape(height, width)), starts
-            progress((done := done + np.count_nonzero(segment_ids)) / total)
+            progress((done := done + int(np.count_nonzero(segment_ids))) / total)
 
 
 def encodings_at(model: Model, length: int) -> tuple[Encoding, ...]:

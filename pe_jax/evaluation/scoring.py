@@ -81,7 +81,8 @@ def fit(
 def score(model: LanguageModel, requests: Sequence[Request], progress: Progress = unwatched) -> list[Scored]:
     """The result of each request, on the active mesh. One that is too long for the encoding raises."""
     own = [model.passes(tokens, start) if start < len(tokens) else [] for tokens, start in requests]
-    passes, found = list(itertools.chain(*own)), {}
+    passes = list(itertools.chain(*own))
+    found: dict[int, np.ndarray] = {}
     for hidden, starts in packing.states(model, [each.inputs for each in passes], progress):
         places = np.concatenate([start + passes[index].places for index, start in starts.items()])
         targets = [passes[index].targets for index in starts]

@@ -50,7 +50,8 @@ def score(translations: list[str], references: list[str]) -> Rows:
 def compare(rows: Rows) -> Rows:
     """Adds half of a 95% interval, from resampled sentences; and the score less the first run's, with its own."""
     same = {row["run"] for row in rows if row.get("references") == rows[0]["references"]}
-    scorers, first, found = metrics(), {}, []
+    first: dict[str, tuple[float, np.ndarray]] = {}
+    scorers, found = metrics(), []
     for row in rows:
         resampled = _resampled(np.array(row["by_sentence"]), scorers[row["metric"]]._compute_score_from_stats)
         own = {key: value for key, value in row.items() if key not in ("by_sentence", "references")}

@@ -87,5 +87,5 @@ class Translator(TokenModel):
 
     def flops_per_token(self, length: int) -> float:
         """For a token of the target and one of the source."""
-        across = 2 * self.body.stacks[0].source.pair_width * length * self.body.config.layers
+        across = 2 * self.body.stacks[0].attention.pair_width * length * self.body.config.layers
         return super().flops_per_token(length) + self.encoder.flops_per_token(length) + across

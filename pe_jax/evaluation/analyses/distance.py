@@ -19,7 +19,8 @@ def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -
     """
     length = sample.tokens.shape[1]
     ends = 2 ** np.arange((length - 1).bit_length() + 1)
-    totals, kinds = collections.defaultdict(lambda: np.zeros((3, len(ends)))), {}
+    totals: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros((3, len(ends))))
+    kinds = {}
     for layer in samples.captured(subject, sample.tokens, progress):
         kinds[layer.number] = str(layer.kind)
         for rows, weights in layer.attention(samples.late_queries(length)):

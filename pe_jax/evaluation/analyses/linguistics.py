@@ -99,7 +99,7 @@ def with_totals(rows: Rows) -> Rows:
 
 def _features(subject: Subject, phenomena: Phenomena, progress: Progress) -> dict[tuple, np.ndarray]:
     """The mean final state of each span of each text."""
-    spans = collections.defaultdict(set)
+    spans: dict[str, set[tuple[int, int]]] = collections.defaultdict(set)
     for item in itertools.chain(*phenomena.values()):
         spans[item.text] |= set(item.spans)
     texts, tokenizer, found = list(spans), subject.tokenizer, {}

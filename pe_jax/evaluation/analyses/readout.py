@@ -5,6 +5,7 @@ G(d) = mean of x_t x_(t-d)^T, times the scale. We know only a summary of the pap
 """
 
 import collections
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -25,7 +26,8 @@ _DRAWS = 32
 def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -> Rows:
     """One row for each layer, head and lag that the layer sees. All but `logit` are the head's."""
     length = sample.tokens.shape[1]
-    logits, contrasts, projections = collections.defaultdict(list), collections.defaultdict(float), {}
+    contrasts: dict[int, Any] = collections.defaultdict(float)
+    logits, projections = collections.defaultdict(list), {}
     for layer in samples.captured(subject, sample.tokens, progress):
         lags = samples.rising(max(min(length // 2, (layer.kind.window or length) - 1), 1))
         logits[layer.number].append(_by_lag(layer, lags))
@@ -35,8 +37,8 @@ def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -
     rows, rng = [], np.random.default_rng(0)
     for number, (kind, lags, (queries, keys)) in projections.items():
         sums, counts = np.sum(logits[number], axis=0)
-        contrast = np.asarray(contrasts[number])
-        drawn = [alignment(*rng.standard_normal((2, *queries[0].shape)), contrast) for _ in range(_DRAWS)]
+        contrast, shape = contrasts[number], (_DRAWS, 2, *queries[0].shape)
+        drawn = [alignment(query, key, contrast) for query, key in rng.standard_normal(shape)]
         for head, pair in enumerate(zip(queries, keys, strict=True)):
             means = {int(lag): s / n for lag, s, n in zip(lags, sums[head], counts[head], strict=True) if n}
             about = {"run": subject.name, "layer": number, "kind": kind, "head": head}
