@@ -32,8 +32,10 @@ case $experiment in
     keep "$scored" "$league"
     ;;
   logit_scales) # after league
-    score "$nope",seed=? "$hybrid",seed=? --scaling 'scale,swan'
-    keep "$scored" "$nope",seed=? "$hybrid",seed=?
+    pe-jax eval length "$league" --lengths 128,141,154,512,2k --tokens 1k --scaling swan
+    pe-jax eval retrieval "$league"/encoding=*nope,seed=? --lengths 128,512,2k --tasks passkey --trials 10 --scaling swan
+    keep "$scored" "$league"
+    sed -i -n '1p; /+ swan/p' studies/results/logit_scales.csv
     ;;
   emergence) # after league
     models=("$nope",seed=? "$local_nope",seed=? "$hybrid",seed=?)

@@ -249,7 +249,7 @@ def supplied(name: str) -> Tokenizer:
     require(path.exists(), f"the tokenizer {name} is not sentencepiece, bytes, hf:NAME or an existing file")
     kind = _KINDS.get(path.suffix.lower(), SentencePiece)
     tokenizer = stored(path) if path.is_dir() else _read(kind, path)
-    if tokenizer.decode(tokenizer.encode(_PROBE)) != _PROBE:
+    if not isinstance(tokenizer, Symbols) and tokenizer.decode(tokenizer.encode(_PROBE)) != _PROBE:
         log.warning("The tokenizer %s changes some text, so bits per byte are approximate.", name)
     return tokenizer
 

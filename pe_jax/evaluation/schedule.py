@@ -82,9 +82,6 @@ def _perplexity(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluati
 
 
 def _accuracy(config: EvalConfig, task: Any, abstract_model: Any) -> Evaluation:
-    require(
-        config.lengths is None, f"eval.lengths cannot apply to task={task.config.name}: set task.test_length"
-    )
     problems = {split: accuracy.problems(task, split, abstract_model) for split in HELD_OUT}
 
     def evaluate(name: str, model: Any) -> Outcome:
@@ -96,7 +93,6 @@ def _accuracy(config: EvalConfig, task: Any, abstract_model: Any) -> Evaluation:
 
 
 def _classification(config: EvalConfig, task: Any, abstract_model: Any) -> Evaluation:
-    require(config.lengths is None, f"eval.lengths cannot apply to task={task.config.name}")
 
     def evaluate(name: str, model: Any) -> Outcome:
         rows = classification.evaluate(name, model, task)
@@ -106,7 +102,6 @@ def _classification(config: EvalConfig, task: Any, abstract_model: Any) -> Evalu
 
 
 def _translation(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluation:
-    require(config.lengths is None, "eval.lengths cannot apply to task=translation")
     split = task.dataset.splits["validation"]
     count = max(int(np.searchsorted(split.offsets[2::2], 2 * config.tokens, "right")), 1)
     longest = int(np.diff(split.offsets)[: 2 * count : 2].max())
@@ -121,16 +116,21 @@ def _translation(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluat
     return evaluate
 
 
+# Each beside the keys of `eval` that it reads.
 _EVALUATIONS = {
-    "translation": _translation,
-    "classification": _classification,
-    "length": _length,
-    "retrieval": _retrieval,
-    "perplexity": _perplexity,
-    "accuracy": _accuracy,
+    "length": (_length, ("lengths", "tokens")),
+    "retrieval": (_retrieval, ("lengths", "trials")),
+    "perplexity": (_perplexity, ("lengths", "tokens")),
+    "accuracy": (_accuracy, ()),
+    "classification": (_classification, ()),
+    "translation": (_translation, ("tokens",)),
 }
 
 
 def for_task(config: EvalConfig, task: Task, abstract_model: Any) -> dict[str, Evaluation]:
     """The task's evaluations. What would make one fail is raised now, before any training."""
-    return {name: _EVALUATIONS[name](config, task, abstract_model) for name in task.evaluations}
+    read = {key for name in task.evaluations for key in _EVALUATIONS[name][1]}
+    for key in ("lengths", "tokens", "trials"):
+        is_unset = getattr(config, key) == getattr(EvalConfig, key)
+        require(is_unset or key in read, f"eval.{key} cannot apply to task={task.config.name}")
+    return {name: _EVALUATIONS[name][0](config, task, abstract_model) for name in task.evaluations}

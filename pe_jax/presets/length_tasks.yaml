@@ -1,6 +1,6 @@
 # The five encodings of Kazemnejad et al. (arXiv 2305.19466) on their eight tasks, with tiny models and short
 # problems: 120 runs of under a minute each. As in the paper, RoPE turns a quarter of each head.
-task: {max_length: 6, held_out: 1000}
+task: {min_length: 3, max_length: 6, held_out: 1000}
 model: {layers: 2, width: 64, heads: 4, mlp_width: 128, init_scale: 0.125, attention: reference}
 train: {steps: 800, batch_size: 16, length: 40, learning_rate: 4e-3, beta2: 0.99, checkpoint_every: 800}
 sweep:

@@ -21,23 +21,25 @@ log = logging.getLogger(__name__)
 class GenomeConfig(LanguageConfig):
     validation: tuple[str, ...] = ()  # the names of sequences; with none, regions are held out instead
     test: tuple[str, ...] = ()
-    region: int = 1_000_000  # bases
-    gap: int = 10_000  # the bases at each end of a held-out region that no split has
+    region: int | None = None  # bases
+    gap: int | None = None  # the bases at each end of a held-out region that no split has
     soft_masked: str = "keep"
 
     def __post_init__(self) -> None:
         require_positive("task", self, "region")
-        require(
-            0 <= 2 * self.gap < self.region, f"task.gap must be from 0 to half of task.region, not {self.gap}"
-        )
+        require(0 <= 2 * self.sizes[1] < self.sizes[0], "task.gap must be from 0 to half of task.region")
         require_choice("task.soft_masked", self.soft_masked, ("keep", "skip"))
         require(self.validation or not self.test, "task.test names sequences, so task.validation must too")
         require(not {*self.validation} & {*self.test}, "task.validation and task.test share a sequence")
-        for key in ("region", "gap"):
-            is_unset = getattr(self, key) == getattr(GenomeConfig, key)
-            require(
-                is_unset or not self.validation, f"task.{key} cannot apply: task.validation names sequences"
-            )
+        require(
+            not self.validation or (self.region, self.gap) == (None, None),
+            "task.region and task.gap cannot apply when task.validation names sequences: set them to null",
+        )
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Of a region and of its gap, with their defaults."""
+        return self.region or 1_000_000, 10_000 if self.gap is None else self.gap
 
 
 class Genome(Sequences):
@@ -55,6 +57,8 @@ class Genome(Sequences):
 
         def splitter(name: str, positions: np.ndarray) -> np.ndarray:
             sizes[name] = int(positions[-1]) + 1
+            if name.endswith(("_alt", "_fix")):  # another version of a region, which may be held out
+                return np.full_like(positions, -1)
             return self._by_name(name, positions) if self.config.validation else self._by_region(positions)
 
         lengths, kept = self.symbols().byte_lengths, 0
@@ -64,7 +68,9 @@ class Genome(Sequences):
         for name in (*self.config.validation, *self.config.test):
             require_choice("sequence", name, sizes)
         total = sum(sizes.values())
-        log.info(f"  {total - kept:,} of {total:,} bases are left out as unknown, skipped or between splits.")
+        log.info(
+            f"  {total - kept:,} of {total:,} bases are left out as unknown, skipped, alternative or between splits."
+        )
 
     def read_held_out(self, files: Sequence[epath.Path]) -> Iterator[Piece]:
         return self._pieces(files, lambda _, positions: np.zeros_like(positions))
@@ -76,17 +82,13 @@ class Genome(Sequences):
         return fasta.pieces(fasta.read(files), splitter, keep_masked=self.config.soft_masked == "keep")
 
     def _by_name(self, name: str, positions: np.ndarray) -> np.ndarray:
-        split = (
-            "validation"
-            if name in self.config.validation
-            else "test"
-            if name in self.config.test
-            else "train"
-        )
-        return np.full_like(positions, fasta.SPLITS.index(split))
+        """A part that is not placed, such as chr22_KI270731v1_random, goes with its chromosome."""
+        names = {name, name.partition("_")[0]}
+        held = [split for split in ("validation", "test") if names & {*getattr(self.config, split)}]
+        return np.full_like(positions, fasta.SPLITS.index([*held, "train"][0]))
 
     def _by_region(self, positions: np.ndarray) -> np.ndarray:
-        region, gap = self.config.region, self.config.gap
+        region, gap = self.config.sizes
         numbers, places = np.divmod(positions, region)
         names = (records.split_of(n, self.data.hold_out_every) for n in range(numbers[0], numbers[-1] + 1))
         splits = np.array([fasta.SPLITS.index(name) for name in names])[numbers - numbers[0]]

@@ -93,7 +93,9 @@ def problem(
 
     room = length - needed
     hay = np.asarray(filler[(rng.integers(len(filler)) + np.arange(room)) % len(filler)], np.int32)
-    hay[hay == tokenizer.separator] = tokenizer.encode("\n")[-1]
+    hay[hay == tokenizer.separator] = [tokenizer.separator + 1, *tokenizer.encode("\n")][
+        -1
+    ]  # symbols have no "\n"
     needles = [parts.needle, *parts.distractors]
     cuts = np.array([round(depth * room), *rng.integers(room + 1, size=len(parts.distractors))])
     order = np.lexsort((rng.random(len(cuts)), cuts))

@@ -109,7 +109,7 @@ def _source(name: str, extending: tuple[epath.Path, ...] = ()) -> tuple[str, dic
             raise unknown("preset", name, presets())
         path = epath.Path(PRESETS, f"{name}.yaml")
     require(path.resolve() not in extending, f"{path} extends itself")
-    own = {"task.name" if key == "task" else key: value for key, value in read(path).items()}
+    own = {_in_full(key): value for key, value in read(path).items()}
     parent = values.convert(str | None, own.pop("extends", None), "extends")
     inherited = {} if parent is None else _source(parent, (*extending, path.resolve()))[1]
     kept = {key: value for key, value in inherited.items() if key.removeprefix("sweep.") not in own}
@@ -130,12 +130,11 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
         require(
             stored.parent.is_dir() and stored.exists(), f"init_from={name} is not a run or a public model"
         )
-        replaced = {"data": "data.path" in settings, "task": "task" in settings or "task.name" in settings}
-        inherited = {
-            key: value
-            for key, value in read(stored, interpolate=False).items()
-            if key == "train.length" or not (replaced | {"model": False}).get(key.partition(".")[0], True)
-        }
+        theirs = read(stored, interpolate=False)
+        path = values.convert(str | None, settings.get("data.path", theirs["data.path"]), "data.path")
+        same_task = str(settings.get("task.name", theirs["task.name"])).lower() == theirs["task.name"]
+        kept = {"model": True, "task": same_task, "data": storage.absolute(path) == theirs["data.path"]}
+        inherited = {k: x for k, x in theirs.items() if k == "train.length" or kept.get(k.partition(".")[0])}
         inherited |= {
             "data.tokenizer": storage.absolute(name),
             "data.vocab_size": None,
@@ -156,7 +155,12 @@ def _override(argument: str) -> tuple[str, Any]:
     key, equals, value = argument.partition("=")
     require(key and equals, f"expected key=value, not {argument!r}")
     is_list = key not in _PATH_KEYS and value.startswith("[") and value.endswith("]")
-    return key, values.split(value[1:-1]) if is_list else value
+    items = values.split(value[1:-1]) if value[1:-1].strip() else []
+    return _in_full(key), items if is_list else value
+
+
+def _in_full(key: str) -> str:
+    return f"{key}.name" if key in ("task", "sweep.task") else key
 
 
 def _is_sweep(key: str) -> bool:

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from pe_jax.cli import main
+from pe_jax.training import loading
+from pe_jax.training.loop import Trainer
 
 SMALL = "model.layers=1", "model.width=16", "model.heads=2", "train.steps=2", "seed=0", "model.encoding=pope"
 
@@ -51,6 +53,10 @@ def test_sequences(tmp_path, capsys, monkeypatch):
     (row,) = rows(capsys, "eval", "perplexity", "run", "--split=test")
     assert (row["tokens"], row["loss"]) == (24, pytest.approx(last["test_loss/16"]))
     assert main(["eval", "accuracy", "run"]) == 2
+    assert main(["eval", "retrieval", "run", "--tasks=span", "--lengths=40", "--trials=1"]) == 0
+    assert Trainer(loading.load(["init_from=run", "run_dir=tuned"]).runs[0]).config.data.vocab_size == 90
+    assert main(["train", "init_from=run", "eval.trials=3"]) == 2
+    assert "eval.trials cannot apply to task=jsb" in capsys.readouterr().err
     assert main(["generate", "run", "--prompt=65 C#"]) == 2
     assert "no symbol 'C#'" in capsys.readouterr().err
     assert main(["train", "jsb", *SMALL, "run_dir=other"]) == 2

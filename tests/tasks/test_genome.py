@@ -57,6 +57,14 @@ def test_held_out_regions_keep_their_distance(tmp_path):
     assert task.dataset.tokenizer.decode(task.held_out(str(path), task.dataset.tokenizer).tokens) == bases
 
 
+def test_no_other_version_of_a_held_out_chromosome_is_trained_on(tmp_path):
+    (path := tmp_path / "a.fa").write_text(
+        ">chr2\nA\n>chr21\nC\n>chr21_x_alt\nCC\n>chr21_y_random\nG\n>chr2_z_fix\nT"
+    )
+    task = genome(path, "task.validation=chr21", "task.test=[]")
+    assert (documents(task, "train"), documents(task, "validation")) == (["A"], ["C", "G"])
+
+
 def test_real_sequences(data_dir):
     task = genome(data_dir / "genome", "task.validation=chr2", "task.test=22:20000001-21000000")
     with gzip.open(data_dir / "genome/hg38_chr2_1-2333275.fa.gz", "rt") as file:
@@ -100,7 +108,7 @@ def test_a_damaged_file_is_named_with_its_line(tmp_path, content, message):
     ("settings", "message"),
     [
         (["task.validation=chr22"], "unknown sequence 'chr22'; did you mean 'chr2'"),
-        (["task.validation=chr2", "task.gap=5"], "task.gap cannot apply"),
+        (["task.validation=chr2", "task.gap=5"], "task.gap cannot apply when"),
         (["task.validation=chr2", "data.hold_out_every=5"], "data.hold_out_every cannot apply"),
         (["task.test=chr2"], "task.validation must too"),
         (["task.region=100"], "half of task.region"),

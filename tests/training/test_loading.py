@@ -40,6 +40,21 @@ def test_a_sweep_is_a_product_and_a_setting_replaces_its_axis():
     assert [run.model.encoding for run in patterns] == ["rope(base=9, fraction=0.5)", "rope, nope"]
 
 
+def test_task_is_short_for_its_name_in_a_sweep_too():
+    for setting, names in [("task=copy", ["copy"]), ("sweep.task=[lego,parity]", ["lego", "parity"])]:
+        assert [
+            run.task.name
+            for run in loading.load(["length_tasks", setting, "seed=0", "model.encoding=t5"]).runs
+        ] == names
+
+
+def test_naming_a_runs_own_corpus_again_keeps_its_split(tmp_path):
+    (config,) = loading.load([f"data.path={tmp_path}/a", "data.hold_out_every=7"]).runs
+    (tmp_path / "config.yaml").write_text(loading.dump(config))
+    found = [loading.load([f"init_from={tmp_path}", f"data.path={tmp_path}/{name}"]).runs[0] for name in "ab"]
+    assert [each.data.hold_out_every for each in found] == [7, 10]
+
+
 def test_a_file_extends_another_or_a_preset(tmp_path):
     (tmp_path / "base.yaml").write_text(
         "extends: quickstart\ntask: retrieval\nmodel: {encoding: t5, layers: 2}"

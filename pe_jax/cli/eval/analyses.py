@@ -35,7 +35,7 @@ def measure(
         for source in models:
             check(source.name, source.abstract_model())
             split = source.held_out(arguments.data)
-            length = length_for(source, arguments, samples.longest(split))
+            length = length_for(source, arguments, samples.usual(split))
             chosen[source] = samples.choose(split, length, arguments.sequences)
         subjects.measure(
             arguments, view, models, lambda s, subject, shown: evaluate(subject, chosen[s], shown)

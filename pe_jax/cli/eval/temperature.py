@@ -12,6 +12,7 @@ from pe_jax.evaluation import plots
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.evaluation.subject import Progress, Rows, Subject
 from pe_jax.models import weights
+from pe_jax.tasks.language import Language
 from pe_jax.training import loading, sources
 from pe_jax.training.config import Config
 from pe_jax.training.loop import Trainer
@@ -58,7 +59,10 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _config(source: Source, arguments: argparse.Namespace) -> Config:
     """The recipe of Wang et al. (arXiv 2404.12224), but for where the factors start."""
-    line = source.abstract_model().body.config.with_global("temperature")
+    model = source.abstract_model().at_length(arguments.length)
+    model.body.check_length(arguments.length)
+    require(isinstance(source.task(), Language | None), f"{source.name} has no long sequences to fit on")
+    line = model.body.config.with_global("temperature")
     require("+temperature" in line, f"{source.name} has no layer without a window, so it has nothing to fit")
     settings = {
         "init_from": source.name,

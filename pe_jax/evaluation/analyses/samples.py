@@ -1,5 +1,6 @@
 """Held-out sequences to look inside a model with."""
 
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
 from pe_jax.models import capture
 from pe_jax.models.capture import Captured
 
+log = logging.getLogger(__name__)
+
 _TOKENS_AT_ONCE = 4096
 
 
@@ -20,19 +23,25 @@ class Sample(NamedTuple):
     documents: Int[np.ndarray, "sequences"]  # the one that each is from
 
 
-def longest(split: Split) -> int:
-    return int(_sizes(split).max())
+def usual(split: Split) -> int:
+    """A length that the documents with half of the tokens reach."""
+    sizes = np.sort(_sizes(split))
+    return int(sizes[np.searchsorted(np.cumsum(sizes), sizes.sum() / 2)])
 
 
 def choose(split: Split, length: int, count: int) -> Sample:
     """Up to `count` sequences that do not overlap, each inside one document, spread evenly over the split."""
-    most = longest(split)
+    most = _sizes(split).max()
     require(length >= 4, f"an analysis needs a length of 4 or more, not {length}")
     require(
         length <= most, f"no held-out document is long enough for length {length}: the longest has {most}"
     )
     totals = np.cumsum(counts := _sizes(split) // length)
-    count = min(count, int(totals[-1]))
+    if totals[-1] < count:
+        log.warning(
+            "The held-out text has only %d sequences of length %d, not %d.", totals[-1], length, count
+        )
+        count = int(totals[-1])
     picks = (2 * np.arange(count) + 1) * totals[-1] // (2 * count)
     documents = np.searchsorted(totals, picks, side="right")
     starts = split.offsets[documents] + 1 + length * (picks - (totals - counts)[documents])
