@@ -33,16 +33,18 @@ def files(prefix: str, source: str, target: str) -> Pair:
 
 def read(pair: Pair) -> Iterator[tuple[str, str]]:
     """The sentences, two by two. Blank lines at a file's end do not count, and a pair with a blank side is left out."""
-    first, second = (max((number for number, _ in text.lines(path)), default=0) for path in pair)
+    first, second = (
+        max((n for n, line in enumerate(text.aligned_lines(path), 1) if line), default=0) for path in pair
+    )
     require(
         first == second,
         f"{pair[0]} has {first:,} lines and {pair[1]} has {second:,}, so they cannot be aligned",
     )
     kept = 0
-    for source, target in itertools.islice(zip(*map(text.every_line, pair), strict=False), first):
-        if source.strip() and target.strip():
+    for source, target in itertools.islice(zip(*map(text.aligned_lines, pair), strict=False), first):
+        if source and target:
             kept += 1
-            yield source.strip(), target.strip()
+            yield source, target
     require(kept, f"{pair[0]} and {pair[1]} have no pair of sentences")
     if kept < first:
         log.warning(

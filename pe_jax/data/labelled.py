@@ -43,9 +43,13 @@ GLUE = {
 def files(folder: str) -> dict[str, epath.Path]:
     """The folder's file "train", and each whose name starts with "dev". GLUE publishes no labels for its tests."""
     found: dict[str, epath.Path] = {}
-    for path in sorted(records.files(folder, *SUFFIXES), key=lambda path: len(path.parts), reverse=True):
-        if (name := path.name.lower().partition(".")[0]) == "train" or name.startswith("dev"):
-            found[name] = path  # over any in a folder below, such as GLUE's original/
+    for path in sorted(records.files(folder, *SUFFIXES), key=lambda path: len(path.parts)):
+        name = path.name.lower().partition(".")[0]
+        if name == "train" or (name.startswith("dev") and name != "dev_ids"):  # which MRPC's folder has
+            first = found.setdefault(name, path)  # and not any in a folder below, such as GLUE's original/
+            require(
+                first == path or len(first.parts) < len(path.parts), f"{first} and {path} are both {name}"
+            )
     require("train" in found and len(found) > 1, f"{folder} must be a folder with a train.tsv and a dev.tsv")
     return found
 
@@ -64,7 +68,7 @@ def read(path: epath.Path, layout: Layout) -> Iterator[Item]:
 def _label(row: Mapping[str, str], layout: Layout, where: str) -> float:
     written = row[layout.label]
     if layout.classes:
-        known = [name.lower() for name in layout.classes]
+        known = [name.lower().removesuffix(".0") for name in layout.classes]
         require_choice(f"label in {where}:", name := written.lower().removesuffix(".0"), known)
         return known.index(name)
     try:

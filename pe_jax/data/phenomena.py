@@ -53,8 +53,9 @@ def from_blimp(pattern: str, limit: int | None) -> Phenomena:
 
 def from_files(pattern: str, limit: int | None) -> Phenomena:
     """A phenomenon for each file of JSON Lines. docs/encoders.md has the format."""
-    found = {}
+    found: Phenomena = {}
     for path in records.files(pattern, ".jsonl"):
+        require(records.plain(path).stem not in found, f"{path} has the name of another set")
         items = found[records.plain(path).stem] = list(map(_item, records.json_lines(path)[:limit]))
         require(
             len({len(item.spans) for item in items}) == 1,

@@ -44,25 +44,31 @@ def parse_json(content: str, where: str) -> Any:
 
 def lines(path: epath.Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, without its line end, beside its number. See `blocks`."""
-    return ((number, line) for number, line in enumerate(every_line(path), 1) if line.strip())
+    return ((number, line) for number, line in enumerate(_split(blocks(path)), 1) if line.strip())
 
 
-def every_line(path: epath.Path) -> Iterator[str]:
-    return (line for block in blocks(path) for line in block.removesuffix("\n").split("\n"))
+def aligned_lines(path: epath.Path) -> Iterator[str]:
+    """Every line, blank or not, as `wc -l` counts them: in a file with any LF, a stray CR is a space."""
+    has_lf = "\n" in next(blocks(path, "\n"), "")
+    return (line.replace("\r", " ").strip() for line in _split(blocks(path, "\n" if has_lf else None)))
 
 
-def blocks(path: epath.Path) -> Iterator[str]:
+def _split(parts: Iterator[str]) -> Iterator[str]:
+    return (line for block in parts for line in block.removesuffix("\n").split("\n"))
+
+
+def blocks(path: epath.Path, newline: str | None = None) -> Iterator[str]:
     """The text in runs of whole lines, in bounded memory.
 
     Gzip and zstd are known by their content. UTF-16 is decoded, a byte-order mark is dropped, CRLF and CR
-    become LF, and a line that is not valid UTF-8 is read as Latin-1.
+    become LF unless `newline` is given, and a line that is not valid UTF-8 is read as Latin-1.
     """
     try:
         with contextlib.ExitStack() as stack:
             raw = _decompressed(path, stack)
             encoding = _encoding(raw.peek(4096))
             errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-            stream = stack.enter_context(io.TextIOWrapper(raw, encoding, errors))
+            stream = stack.enter_context(io.TextIOWrapper(raw, encoding, errors, newline))
             while block := stream.read(_BLOCK) + stream.readline(_LONGEST_LINE):
                 require(len(block) < _LONGEST_LINE, f"{path} has a line of over {_LONGEST_LINE:,} characters")
                 require("\0" not in block, f"{path} is not text: it holds NUL bytes")

@@ -52,11 +52,11 @@ class Tokenizer(abc.ABC):
 
     def spans(self, text: str, tokens: Tokens, spans: Iterable[tuple[int, int]]) -> list[slice]:
         """Which of a text's tokens each span of its characters touches."""
-        ends = np.cumsum(self.byte_lengths[tokens])
-        ends += len(text.encode()) - ends[-1]  # a tokenizer may have put a space first
-        edges = ([len(text[:edge].encode()) for edge in span] for span in spans)
+        prefixes = self.encode_batch([text[:edge] for span in spans for edge in span])
+        shared = [(shared_length(prefix, tokens), len(prefix)) for prefix in prefixes]
         return [
-            slice(int(np.searchsorted(ends, a, "right")), int(np.searchsorted(ends, b)) + 1) for a, b in edges
+            slice(min(start, len(tokens) - 1), max(stop + (stop < whole), start + 1))
+            for (start, _), (stop, whole) in zip(shared[::2], shared[1::2], strict=True)
         ]
 
     def save(self, folder: epath.Path) -> None:
@@ -233,6 +233,13 @@ _KINDS: dict[str, type[Tokenizer]] = {
     ".bytes": Bytes,
     ".symbols": Symbols,
 }
+
+
+def shared_length(*sequences: Tokens) -> int:
+    """How many tokens all the sequences start with."""
+    shortest = min(map(len, sequences))
+    agree = (np.stack([tokens[:shortest] for tokens in sequences]) == sequences[0][:shortest]).all(axis=0)
+    return int(np.append(agree, False).argmin())
 
 
 def supplied(name: str) -> Tokenizer:

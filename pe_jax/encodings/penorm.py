@@ -6,7 +6,7 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from pe_jax.encodings.base import Encoding, Params
+from pe_jax.encodings.base import Encoding, Params, check_length
 from pe_jax.encodings.sinusoidal import Sinusoidal
 from pe_jax.errors import UserError, require, require_choice, require_positive
 
@@ -45,6 +45,7 @@ class PeNorm(Encoding):
         require(is_absolute, f"PeNorm wraps an encoding that only adds to the input, not {self.of}")
         require_choice("penorm.form", self.form, FORMS)
         require_positive("penorm", self, "length", "epsilon")
+        check_length(self.of, self.length or 0)
 
     @property
     def shift_invariant(self) -> bool:

@@ -18,8 +18,7 @@ TRAINED, LONGER = "as trained", "longer"
 
 def problems(task: Problems, split: str, model: LanguageModel) -> list[Problem]:
     """The split's distinct problems, from short to long. Raises if the model's encoding cannot hold them."""
-    drawn = (task.problem(split, index) for index in range(task.size(split)))
-    found = list({problem.tokens.tobytes(): problem for problem in drawn}.values())
+    require(found := task.asked(split), f"the {split} split has too few problems: allow longer ones")
     longest = max(len(problem.tokens) for problem in found) - 1
     model.at_length(longest).body.check_length(longest)
     return sorted(found, key=lambda problem: problem.length)

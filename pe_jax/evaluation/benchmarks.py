@@ -9,7 +9,7 @@ import numpy as np
 from pe_jax.data.benchmarks.blimp import Paradigm
 from pe_jax.data.benchmarks.choice import Benchmark
 from pe_jax.data.benchmarks.syntaxgym import Regions, Suite
-from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.data.tokenizers import Tokenizer, shared_length
 from pe_jax.evaluation import scoring, statistics
 from pe_jax.evaluation.scoring import Request
 from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
@@ -61,6 +61,7 @@ def lambada(
     context: int | None = None,
 ) -> Rows:
     """How often greedy decoding gives every token of the last word, and that word's perplexity."""
+    subject.require_causal()
     requests = [scoring.continuations(subject.tokenizer, text, [word])[0] for text, word in passages]
     requests, was_cut = scoring.fit(subject, requests, context)
     scored = scoring.score(subject.model, requests, progress)
@@ -110,13 +111,13 @@ def choice(
 def _from_first_difference(subject: Subject, sentences: Sequence[str]) -> list[Request]:
     """To a causal model, the tokens that the sentences start with are equally likely in all, and need no logits."""
     requests = scoring.continuations(subject.tokenizer, "", sentences)
-    start = scoring.shared_length(*(request.tokens for request in requests)) if subject.model.is_causal else 1
+    start = shared_length(*(request.tokens for request in requests)) if subject.model.is_causal else 1
     return [request._replace(start=start) for request in requests]
 
 
 def _align(tokenizer: Tokenizer, regions: Regions) -> tuple[Request, dict[int, slice]]:
     """The sentence, and which of its targets each region holds. A token that spans two goes to the later."""
     prefixes = tokenizer.encode_batch(list(itertools.accumulate(regions.values())))
-    ends = itertools.accumulate((scoring.shared_length(prefix, prefixes[-1]) for prefix in prefixes), max)
+    ends = itertools.accumulate((shared_length(prefix, prefixes[-1]) for prefix in prefixes), max)
     spans = itertools.starmap(slice, itertools.pairwise([0, *ends]))
     return Request(np.insert(prefixes[-1], 0, tokenizer.separator), 1), dict(zip(regions, spans, strict=True))

@@ -36,6 +36,7 @@ class HarnessModel(_LM):
         self, subject: Subject, *, context: int | None = None, seed: int = 0, progress: Progress = unwatched
     ) -> None:
         super().__init__()
+        subject.require_causal()
         self.subject, self.context, self._progress = subject, context, progress
         self.cut: collections.Counter[str] = collections.Counter()
         self._seeds = np.random.default_rng(seed)

@@ -129,7 +129,7 @@ def evaluate(subject: Subject, targets: Targets, progress: Progress = unwatched)
             "bytes": size,
             "documents": len(counts),
             "train_length": subject.train_length,
-            "targets": targets.digest,
+            "targets": targets.digest + ("" if subject.model.is_causal else ", masked"),
             "by_document": {"loss": (sums / counts).tolist(), "tokens": counts.tolist()},
             "by_position": _by_position(losses[length]),
         }

@@ -34,6 +34,7 @@ def evaluate(
     tokens: int | None = None,
 ) -> Rows:
     """One row, for the first `tokens` targets of the split or for all. Losses are in nats a token."""
+    subject.require_causal()
     require(tokens is None or tokens > 0, f"the number of target tokens must be positive, not {tokens}")
     documents, left = [], tokens or len(split.tokens)
     for start, stop in itertools.pairwise(split.offsets):

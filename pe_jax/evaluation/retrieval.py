@@ -52,6 +52,7 @@ class Grid:
 
 def evaluate(subject: Subject, cells: Cells, progress: Progress = unwatched) -> Rows:
     """One row a cell. An exact match is an answer whose every token greedy decoding would give."""
+    subject.require_causal()
     requests = [scoring.Request(each.tokens, each.start) for problems in cells.values() for each in problems]
     results = iter(scoring.score(subject.model, requests, progress))
     rows = []

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from pe_jax.data.tokenizers import Tokenizer, Tokens
+from pe_jax.data.tokenizers import Tokenizer, Tokens, shared_length
 from pe_jax.errors import require
 from pe_jax.evaluation import packing
 from pe_jax.evaluation.subject import Progress, Subject, unwatched
@@ -47,13 +47,6 @@ def continuations(tokenizer: Tokenizer, context: str, endings: Sequence[str]) ->
     texts = [context.rstrip(), *(context + ending for ending in endings)]
     encoded = [np.insert(tokens, 0, tokenizer.separator) for tokens in tokenizer.encode_batch(texts)]
     return [Request(tokens, shared_length(*encoded)) for tokens in encoded[1:]]
-
-
-def shared_length(*sequences: Tokens) -> int:
-    """How many tokens all the sequences start with."""
-    shortest = min(map(len, sequences))
-    agree = (np.stack([tokens[:shortest] for tokens in sequences]) == sequences[0][:shortest]).all(axis=0)
-    return int(np.append(agree, False).argmin())
 
 
 def fit(

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.errors import require
 from pe_jax.kernels.sharded import BATCH
 from pe_jax.models import sharding
 from pe_jax.models.language import LanguageModel
@@ -26,6 +27,12 @@ class Subject:
     tokenizer: Tokenizer
     train_length: int
     stop_tokens: tuple[int, ...] = ()  # that end a generation, beside the separator
+
+    def require_causal(self) -> None:
+        require(
+            self.model.is_causal,
+            f"{self.name} is an encoder, and this needs a model that predicts what follows",
+        )
 
 
 def unwatched(share: float) -> None:

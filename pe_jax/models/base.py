@@ -26,6 +26,10 @@ class Model(nnx.Module):
         self.vocab_size, self.length = vocab_size, length
         self.body = Transformer(config, vocab_size, length, key, block)
 
+    @property
+    def transformers(self) -> list[Transformer]:
+        return [self.body]
+
     def at_length(self, length: int) -> Self:
         """This model, sharing its weights, with its encodings fixed for sequences of `length` tokens."""
         model = nnx.clone(self)

@@ -54,7 +54,7 @@ def translate(
 ) -> list[list[int]]:
     """The best translation of each source, which starts with the separator, on the active mesh.
 
-    One is ended at twice its source's length, rounded up to a power of two, or else where the encoding ends.
+    One is ended at twice its source's length, rounded up to a power of two from 32, or where the encoding ends.
     """
     widths = [max(1 << (len(source) - 1).bit_length(), 16) for source in sources]
     limit = model.at_length(2 * max(widths)).body.max_length or 2 * max(widths)
@@ -102,7 +102,11 @@ def _search(
             count, beams, -1
         )
 
-        ended = search.score(totals[..., separator], state.step + 1)
+        # An ending must be among the step's likeliest. Else a smoothed model's floor would let short ones win.
+        flat = totals.reshape(count, -1)
+        least = jnp.where(state.step == steps - 1, -jnp.inf, jax.lax.top_k(flat, 2 * beams - 1)[0][:, -1:])
+        ended = jnp.where(totals[..., separator] >= least, totals[..., separator], -jnp.inf)
+        ended = search.score(ended, state.step + 1)
         is_better = ended.max(axis=1) > state.best_score
         best = jnp.where(is_better[:, None], state.tokens[rows, ended.argmax(axis=1)], state.best)
 

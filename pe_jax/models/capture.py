@@ -30,6 +30,7 @@ class Captured(NamedTuple):
     before: Hidden  # the residual stream
     after: Hidden
     inputs: Layer  # of attention: the normalised stream, and its queries, keys and values before any encoding
+    is_unread: bool  # whether nothing reads, and so nothing trains, any stream of `after` but the first
 
     @property
     def params(self) -> Params:
@@ -38,12 +39,12 @@ class Captured(NamedTuple):
 
     def streams(self) -> list[tuple[int, str, Float[np.ndarray, "B T width"]]]:
         """Each named stream after this layer, numbered from 1. The first layer also gives its input, as 0."""
-        both = [(self.number, self.before), (self.number + 1, self.after)][self.number > 0 :]
-        return [
-            (n, name, np.asarray(part, np.float32))
-            for n, x in both
-            for name, part in self.block.streams(x).items()
-        ]
+        found = {(self.number + 1, name): x for name, x in self.block.streams(self.after).items()}
+        if self.is_unread:
+            found = dict(list(found.items())[:1])
+        if self.number == 0:
+            found = {(0, name): x for name, x in self.block.streams(self.before).items()} | found
+        return [(number, name, np.asarray(x, np.float32)) for (number, name), x in found.items()]
 
     def logits(self, rows: Int[np.ndarray, "R"]) -> Iterator[tuple[np.ndarray, Float[np.ndarray, "B H r T"]]]:
         """The logits of the queries at `rows`, a few rows at a time and beside them. Hidden keys have -inf."""
@@ -70,7 +71,15 @@ def layers(model: LanguageModel, tokens: Int[np.ndarray, "B T"]) -> Iterator[Cap
         repeat, place = divmod(number, len(body.pattern))
         kind, before = body.pattern[place], x
         block, inputs, x = _layer(kind, body.stacks[place], repeat, x)
-        yield Captured(number, kind, block, before, x, inputs)
+        yield Captured(
+            number,
+            kind,
+            block,
+            before,
+            x,
+            inputs,
+            number == body.config.layers - 1 and body.width < x.shape[2],
+        )
 
 
 @jax.jit

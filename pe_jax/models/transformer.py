@@ -141,6 +141,7 @@ class Transformer(nnx.Module):
     def add_to_global_layers(self, encoding: Encoding) -> None:
         """Composes an encoding that has no parameters after that of each layer that sees the whole sequence."""
         pattern = list(self.pattern)
+        require(_block(self.pattern) is Block, f"{pattern[0]} cannot be joined with {encoding}")
         for place, (stack, kind) in enumerate(zip(self.stacks, self.pattern, strict=True)):
             if kind.window is None:
                 pattern[place] = kind._replace(encoding=Compose(kind.encoding, encoding))

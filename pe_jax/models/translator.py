@@ -62,6 +62,10 @@ class Translator(TokenModel):
         )
         self.encoder.embed = nnx.data(None)  # type: ignore[assignment]
 
+    @property
+    def transformers(self) -> list[Transformer]:
+        return [self.encoder, self.body]
+
     def encode(
         self, tokens: Int[Array, "B S"], segment_ids: Int[Array, "B S"], key: PRNGKeyArray | None = None
     ) -> Hidden:

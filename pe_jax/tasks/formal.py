@@ -1,6 +1,7 @@
 """Formal languages: is this string a member? Half are. An encoder or a decoder may answer."""
 
 import abc
+import collections
 import itertools
 import random
 
@@ -38,6 +39,20 @@ class _Formal(Problems):
 
     def most_tokens(self, length: int) -> int:
         return length + 4  # with an encoder's two special tokens
+
+    def asked(self, split: str) -> list[Problem]:
+        """As many members as others, at each length. Short strings are so few that the split would not see to that."""
+        classes = collections.defaultdict(list)
+        for problem in super().asked(split):
+            classes[problem.length, problem.tokens[-1]].append(problem)
+        yes, no = self.symbols().encode("yn")
+        lengths = sorted({length for length, _ in classes})
+        return [
+            each
+            for n in lengths
+            for pair in zip(classes[n, yes], classes[n, no], strict=False)
+            for each in pair
+        ]
 
     def laid_out(self, problem: Problem) -> tuple[np.ndarray, np.ndarray, slice]:
         """As an encoder reads it, with the answer masked."""

@@ -89,6 +89,11 @@ class Problems(Symbolic):
                 return Problem(np.concatenate([[Symbols.separator], asked, answered]), 1 + len(asked), length)
         raise UserError(f"task={self.config.name} has too few different problems to split: allow longer ones")
 
+    def asked(self, split: str) -> list[Problem]:
+        """The problems to evaluate on. One that is drawn twice counts once."""
+        drawn = (self.problem(split, index) for index in range(self.size(split)))
+        return list({problem.tokens.tobytes(): problem for problem in drawn}.values())
+
     def find_dataset(self) -> Dataset:
         splits = "train", *HELD_OUT
         sample = [Piece(s, True, self.problem(s, n).tokens[1:]) for s in splits for n in range(_SAMPLE)]

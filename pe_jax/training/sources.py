@@ -140,13 +140,14 @@ class Scaled(_Variant):
         return self._apply(self._source.model(mesh))
 
     def _apply(self, model: LanguageModel) -> LanguageModel:
-        change, body = parse.adaptation(self.variant or "none", self.train_length), model.body
-        if isinstance(change, Encoding):
-            body.add_to_global_layers(change)
-        elif change is not None:
-            body.pattern = tuple(
-                kind._replace(encoding=rope.with_scaling(kind.encoding, change)) for kind in body.pattern
-            )
+        change = parse.adaptation(self.variant or "none", self.train_length)
+        for each in model.transformers:
+            if isinstance(change, Encoding):
+                each.add_to_global_layers(change)
+            elif change is not None:
+                each.pattern = tuple(
+                    kind._replace(encoding=rope.with_scaling(kind.encoding, change)) for kind in each.pattern
+                )
         return model
 
 

@@ -59,6 +59,8 @@ def plan(program: Program) -> Callable[[], State]:
 
     def first_state() -> State:
         state, before, after = program.initial_state(), _places(old), _places(new)
+        if getattr(source.task(), "config", None) != program.task.config:  # whose labels mean something else
+            before = {name: place for name, place in before.items() if not name.startswith("head.")}
         for verb, names in [("starts afresh", after.keys() - before), ("drops", before.keys() - after)]:
             if kinds := sorted({name.rpartition("encoding.")[2] for name in names}):
                 log.info("  From %s, this run %s: %s", name, verb, ", ".join(kinds))
@@ -103,7 +105,7 @@ def _places(model: Any) -> Places:
 
 def _over(fresh: Array, loaded: Array, name: str) -> Array:
     """The loaded weight. A table of tokens or of absolute positions keeps the rows that both have."""
-    is_table = name.endswith(".embedding") or name.startswith("body.encoding.")
+    is_table = fresh.ndim == 2 and (name.endswith(".embedding") or name.startswith("body.encoding."))
     require(
         fresh.shape[is_table:] == loaded.shape[is_table:],
         f"init_from has {name} of shape {loaded.shape}, and this run's model needs {fresh.shape}",

@@ -22,7 +22,9 @@ def run(tiny, tmp_path_factory):
 
 
 def test_each_evaluation_gives_a_table_a_plot_and_a_report(run, tmp_path, capsys, monkeypatch):
-    labelled = [{"text": f"salt {n}", "label": n % 2} for n in range(40)]
+    labelled = [{"text": f"salt {n}", "label": n % 2} for n in range(40)] + [
+        {"text": "salt" * 20, "label": 0}
+    ]
     options = {
         name: ["--sequences=4", "--length=32"] for name in ("spectrum", "roles", "structure", "probes")
     }
@@ -44,6 +46,8 @@ def test_each_evaluation_gives_a_table_a_plot_and_a_report(run, tmp_path, capsys
         ("eval subspaces", "keeps position apart"),
         ("eval readout", "one residual stream"),
         ("eval classification", "is a language model, and this needs a classifier"),
+        ("eval perplexity", "is an encoder"),
+        ("eval length --scaling=swan", "cannot be joined"),
         ("generate", "only a causal model"),
     ],
 )

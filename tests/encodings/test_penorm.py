@@ -55,7 +55,12 @@ def test_far_positions_stay_finite():
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("penorm(of=rope)", "only adds to the input"), ("penorm(of=a.py:B)", "a file")]
+    ("text", "message"),
+    [
+        ("penorm(of=rope)", "only adds to the input"),
+        ("penorm(of=a.py:B)", "a file"),
+        ("penorm(of=learned(length=4), length=5)", "past the end"),
+    ],
 )
 def test_what_it_cannot_wrap(text, message):
     with pytest.raises(UserError, match=message):

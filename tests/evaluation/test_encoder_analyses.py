@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
+import tokenizers
 
 from pe_jax.data.phenomena import Item
-from pe_jax.data.tokenizers import Bytes
+from pe_jax.data.tokenizers import Bytes, HuggingFace
 from pe_jax.evaluation.analyses import geometry, linguistics, ridge, roles, structure
 from pe_jax.evaluation.analyses.samples import Sample
 from pe_jax.models.masked import MaskedModel
 from tests.evaluation.test_analyses import built
 
 SAMPLE = Sample(np.random.default_rng(0).choice(list(b"abcdefg."), (30, 32)), np.arange(30))
-STREAMS = {"encoding": "streams(width=8)", "causal": False, "kind": MaskedModel, "length": 32}
+STREAMS = {"encoding": "streams(width=8)", "causal": False, "kind": MaskedModel, "length": 32, "layers": 2}
 
 
 def cosine(bin, length=32):
@@ -28,7 +29,7 @@ def test_the_spectrum_of_two_slow_waves_and_a_fast_one():
     assert [(row["layer"], row["peak_bin"]) for row in rows[:3]] == [(0, 1), (0, 2), (0, 20)]
     assert [row["cumulative"] for row in rows[:3]] == pytest.approx([9 / 14, 13 / 14, 1], abs=1e-5)
     assert [row["low_frequency"] for row in rows[:3]] == pytest.approx([1, 1, 0], abs=1e-5)
-    assert (rows[8]["layer"], len(rows[8]["scores"])) == (1, 30)
+    assert (rows[-8]["layer"], len(rows[-8]["scores"])) == (1, 30)  # nothing trains the last
 
 
 def test_angles_between_tables_that_share_one_direction():
@@ -106,4 +107,13 @@ def test_spans_of_characters_become_spans_of_tokens():
     assert Bytes().spans("\u00e9 ab", Bytes().encode("\u00e9 ab"), [(0, 1), (2, 4)]) == [
         slice(0, 2),
         slice(3, 5),
+    ]
+    vocabulary = {piece: n for n, piece in enumerate(["[CLS]", "[UNK]", "gull", "##s", "fly", "a"])}
+    pieces = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))
+    pieces.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    lossy, text = HuggingFace(pieces.to_str().encode()), "gulls fly   a"
+    assert lossy.spans(text, lossy.encode(text), [(0, 5), (6, 9), (12, 13)]) == [
+        slice(0, 2),
+        slice(2, 3),
+        slice(3, 4),
     ]

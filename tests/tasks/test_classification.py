@@ -33,7 +33,12 @@ def folder(path, header, *rows, names=("train.tsv", "dev.tsv")):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_layouts(tmp_path, name):
     header, row, label = PUBLISHED[name]
-    folder(tmp_path, header, row, names=["train.tsv", "dev_matched.tsv", "dev_mismatched.tsv", "test.tsv"])
+    folder(
+        tmp_path,
+        header,
+        row,
+        names=["train.tsv", "dev_matched.tsv", "dev_mismatched.tsv", "test.tsv", "dev_ids.tsv"],
+    )
     files = labelled.files(str(tmp_path))
     assert files.keys() == {"train", "dev_matched", "dev_mismatched"}
     assert list(labelled.read(files["train"], labelled.GLUE[name])) == [(('"A', "B"), label)]

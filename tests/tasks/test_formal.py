@@ -1,3 +1,4 @@
+import collections
 import json
 import re
 
@@ -31,6 +32,11 @@ def test_labels_are_right_and_balanced(name):
         found = [task.symbols().decode(task.problem(split, n).tokens).split("=") for n in range(400)]
         assert all(bool(MEMBERS[name](string)) == (answer == "y") for string, answer in found)
         assert np.mean([answer == "y" for _, answer in found]) == pytest.approx(0.5, abs=0.08)
+    short = toys.task(f"task={name}", "task.held_out=300").asked("test")
+    counts = collections.Counter((each.length, each.tokens[-1]) for each in short)
+    assert all(
+        2 * count == sum(each.length == length for each in short) for (length, _), count in counts.items()
+    )
 
 
 @pytest.mark.parametrize("causal", [True, False])

@@ -16,6 +16,8 @@ from pe_jax.evaluation import translation
 from pe_jax.models import beam, weights
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.translator import Translator
+from pe_jax.training import loading
+from pe_jax.training.loop import Trainer
 from tests import toys
 
 
@@ -42,8 +44,11 @@ def test_unequal_files_are_refused_with_both_counts_and_blank_lines_keep_the_ali
     corpus(tmp_path, ["a", "b", "c", ""], ["x", "y"])
     with pytest.raises(UserError, match=r"train.en has 3 lines and .*train.de has 2"):
         list(aligned.read(aligned.files(str(tmp_path / "train"), "en", "de")))
-    corpus(tmp_path, ["a", "", "c", "", ""], ["x", "y", "z"])
-    assert list(aligned.read(aligned.files(str(tmp_path / "train"), "en", "de"))) == [("a", "x"), ("c", "z")]
+    corpus(tmp_path, ["a\rb", "", "c", "", ""], ["x", "y", "z\r"])
+    assert list(aligned.read(aligned.files(str(tmp_path / "train"), "en", "de"))) == [
+        ("a b", "x"),
+        ("c", "z"),
+    ]
     with pytest.raises(UserError, match=r"there is no .*train\.fr"):
         aligned.files(str(tmp_path / "train"), "en", "fr")
 
@@ -93,6 +98,13 @@ def test_a_wide_beam_finds_the_best_of_all_translations(encoding):
     assert max(map(len, best)) > 1
 
 
+def test_an_unlikely_ending_never_wins_for_being_early(monkeypatch):
+    monkeypatch.setattr(
+        Translator, "logits", lambda self, hidden: jax.numpy.zeros((len(hidden), 1, 9)).at[..., 0].set(-1)
+    )
+    assert len(beam.translate(translator("learned", 9), [np.array([0, 1])], 0, beam.Search(2))[0]) == 3
+
+
 def test_scores_and_intervals_agree_with_sacrebleus():
     rng = random.Random(0)
     references = [" ".join(rng.choices("abcdefgh", k=12)) for _ in range(60)]
@@ -137,4 +149,5 @@ def test_a_translator_learns_and_translates(tmp_path, capsys, monkeypatch):
     assert main(["eval", "translation", "run", "--data=test", "--json"]) == 0
     assert [row["score"] for row in json.loads(capsys.readouterr().out)][1] == pytest.approx(100)
     assert main(["eval", "discriminability", "run"]) == 0
+    Trainer(loading.load(["init_from=run", "run_dir=tuned"]).runs[0])._first_state()
     assert main(["generate", "run", "--prompt=sea", "--top-k=2"]) == main(["eval", "length", "run"]) == 2

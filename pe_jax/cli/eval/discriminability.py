@@ -40,6 +40,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     require(bool(arguments.runs) != bool(arguments.encoding), "name either runs or an --encoding")
     require(not (arguments.runs and arguments.width), "--width cannot apply to a run, which has its own")
+    require(
+        arguments.runs or (arguments.scaling, arguments.mesh) == ("none", None),
+        "--scaling and --mesh need a run",
+    )
 
     def of_run(source: Source, subject: Subject, progress: Progress) -> Rows:
         body, length = subject.model.body, arguments.length or subject.train_length

@@ -55,4 +55,9 @@ def main(arguments: argparse.Namespace) -> None:
         require(not found.keys() & own, f"two phenomena are named {', '.join(found.keys() & own)}")
         found |= own
     require(found, "name something to probe for, with --treebank, --blimp or --sets")
-    subjects.measure_each(arguments, VIEW, linguistics.evaluate, linguistics.usable(found))
+    with subjects.opened(arguments) as models:
+        limits = [(source.tokenizer(), source.train_length) for source in models]
+        found = linguistics.usable(linguistics.fitting(found, limits))
+        subjects.measure(
+            arguments, VIEW, models, lambda _, subject, shown: linguistics.evaluate(subject, found, shown)
+        )

@@ -4,11 +4,13 @@ import collections
 import itertools
 import logging
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from pe_jax.data.phenomena import Phenomena
+from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.errors import require
 from pe_jax.evaluation import packing, statistics
 from pe_jax.evaluation.analyses import ridge
@@ -18,6 +20,22 @@ log = logging.getLogger(__name__)
 
 _FOLDS = 5
 _RAREST = 20  # the fewest items of a class that is probed
+
+
+def fitting(phenomena: Phenomena, limits: Sequence[tuple[Tokenizer, int]]) -> Phenomena:
+    """Without the texts that are longer than any model's training length, with room for special tokens."""
+    texts = list({item.text for items in phenomena.values() for item in items})
+    long = {
+        text
+        for tokenizer, length in limits
+        for text, tokens in zip(texts, tokenizer.encode_batch(texts), strict=True)
+        if len(tokens) + 2 > length
+    }
+    if long:
+        log.warning(
+            "%d of %d texts are longer than a model was trained at, and are left out.", len(long), len(texts)
+        )
+    return {name: [item for item in items if item.text not in long] for name, items in phenomena.items()}
 
 
 def usable(phenomena: Phenomena) -> Phenomena:
