@@ -10,5 +10,4 @@ sweep:
     - alibi
     - t5
     - fox
-    - sinusoidal
     - 3*window(32), nope

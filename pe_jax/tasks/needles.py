@@ -14,7 +14,6 @@ from pe_jax.errors import UserError
 _NUMBERS = range(10_000, 100_000)
 _KEYS = 4  # in a multi-key problem
 _CUE = 4  # the tokens of a span that are shown again, and also those that must follow them
-_LONG = 24  # the answer to a long span, which gives a small model enough signal to learn to copy
 _DRAWS = 20  # a draw's size in tokens varies, so one that does not fit is not the last word
 
 
@@ -50,22 +49,18 @@ def _multikey(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) ->
     return Parts(needle, others, *_ask(tokenizer, *facts[0]), 1 / len(_NUMBERS))
 
 
-def _span(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool, size: int = _CUE) -> Parts:
+def _span(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
     """Random tokens, which are too many to have been seen before."""
     ordinary = np.flatnonzero(tokenizer.byte_lengths)
-    span = rng.choice(ordinary[ordinary != tokenizer.separator], _CUE + size)
-    return Parts(span, [], span[:_CUE], span[_CUE:], float(len(ordinary)) ** -size)
+    span = rng.choice(ordinary[ordinary != tokenizer.separator], 2 * _CUE)
+    return Parts(span, [], span[:_CUE], span[_CUE:], float(len(ordinary)) ** -_CUE)
 
 
 KINDS: dict[str, Callable[[Tokenizer, np.random.Generator, bool], Parts]] = {
     "passkey": _passkey,
     "multikey": _multikey,
     "span": _span,
-    "long_span": functools.partial(_span, size=_LONG),
 }
-
-
-STANDARD = "passkey", "multikey", "span"
 
 
 def problem(

@@ -37,8 +37,30 @@ def test_the_needle_holds_the_answers_own_tokens(kind):
         [f"The pass key is {n}. Key abc is {n}" for n in range(10_000, 99_999, 97)], 400
     )
     for seed in range(20):
-        tokens, start, needle, _ = problem(kind, seed, tokenizer)
+        tokens, start, needle, *_ = problem(kind, seed, tokenizer)
         assert tokens[start:].tobytes() in tokens[needle].tobytes()
+
+
+def test_several_problems_share_an_example_and_keep_apart(tiny):
+    task, counts = (
+        toys.task(
+            *tiny,
+            "task=retrieval",
+            "task.kinds=span",
+            "task.share=1",
+            "task.most_problems=3",
+            "train.length=50",
+        ),
+        set(),
+    )
+    for seed in range(20):
+        example = task.example("train", 0, np.random.default_rng(seed))
+        counts.add(count := example["segment_ids"].max())
+        for own in example["segment_ids"] == np.arange(1, count + 1)[:, None]:
+            tokens, answer = example["tokens"][own], example["targets"][own & (example["weights"] == 8)]
+            assert (tokens[0], len(answer)) == (Bytes.separator, 4)
+            assert answer.tobytes() in tokens[:-7].tobytes()
+    assert counts == {1, 2, 3}
 
 
 def test_depth_places_the_needle():

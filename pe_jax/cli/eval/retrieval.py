@@ -35,7 +35,7 @@ VIEW = subjects.View(
 
 def configure(parser: argparse.ArgumentParser) -> None:
     subjects.configure(parser)
-    parser.add_argument("--tasks", help=f"some of {','.join(needles.KINDS)} (default: the first three)")
+    parser.add_argument("--tasks", help=f"some of {','.join(needles.KINDS)} (default: all)")
     parser.add_argument("--lengths", help="such as 128,1k,8k (default: 1, 2, 4 and 10 x the training length)")
     parser.add_argument("--depths", help="from 0, the start, to 1, the end (default: 0,0.25,0.5,0.75,1)")
     parser.add_argument("--trials", type=int, help=f"problems a cell (default: {retrieval.DEFAULT_TRIALS})")
@@ -49,9 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     asked = values.convert(tuple[int, ...] | None, arguments.lengths, "--lengths")
-    kinds = values.convert(
-        tuple[str, ...], (arguments.tasks or ",".join(needles.STANDARD)).lower(), "--tasks"
-    )
+    kinds = values.convert(tuple[str, ...], (arguments.tasks or ",".join(needles.KINDS)).lower(), "--tasks")
     depths = values.convert(tuple[float, ...] | None, arguments.depths, "--depths")
     given = {"depths": depths, "trials": arguments.trials, "seed": arguments.seed}
     with subjects.opened(arguments) as models:
