@@ -10,4 +10,5 @@ sweep:
     - alibi
     - t5
     - fox
+    - sinusoidal
     - 3*window(32), nope
