@@ -23,6 +23,8 @@ from pe_jax.evaluation.report.groups import Member, Training
 from pe_jax.evaluation.report.tables import Summary
 from pe_jax.evaluation.subject import Rows
 from pe_jax.models import public
+from pe_jax.tasks import TASKS
+from pe_jax.tasks.problems import Problems
 from pe_jax.training import checkpoints, metrics, run
 from pe_jax.training.config import flatten, is_free_on_resume
 
@@ -109,7 +111,8 @@ def _member(stored: run.Run, summaries: Summaries, corpora: dict[str, str], warn
                 f"{path} is left out: it is of step {found[0].get('step')}, and the run is at {step}."
             )
 
-    data = corpora.setdefault(digest, f"{storage.path(config.data.path or 'stdlib').name} ({digest[:6]})")
+    default = config.task.name if issubclass(TASKS[config.task.name], Problems) else "stdlib"
+    data = corpora.setdefault(digest, f"{storage.path(config.data.path or default).name} ({digest[:6]})")
     settings = {
         key: value
         for key, value in flatten(dataclasses.asdict(config)).items()
