@@ -58,7 +58,7 @@ def read(path: epath.Path, layout: Layout) -> Iterator[Item]:
     names, count = [*layout.texts, layout.label], 0
     for where, row in tables.rows(path, *names, columns=layout.columns):
         for name in names:
-            require_choice(f"column in {path}:", name, row)
+            require(name in row, f"{path} has no column {name!r}, only {', '.join(row)}")
         require(any(row[name] for name in layout.texts), f"{where}: there is no text")
         yield Item(tuple(row[name] for name in layout.texts), _label(row, layout, where))
         count += 1

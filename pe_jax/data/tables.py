@@ -26,13 +26,15 @@ def header(path: epath.Path, *wanted: str) -> tuple[int, str] | None:
 def rows(path: epath.Path, *wanted: str, columns: Sequence[str] = ()) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row that is not blank, beside where it is. Columns are named in lower case, with _ for a space.
 
-    A file with no header must have `columns`, between tabs. Between tabs, a quotation mark is only text.
+    A file with no header must have `columns`, between tabs. Between tabs, a quotation mark is only text,
+    unless the header is quoted too.
     """
     found = header(path, *wanted)
     require(found or columns, f"{path} has no header with a column {' or '.join(wanted)}")
     before, separator = (found[0] - 1, found[1]) if found else (0, "\t")
-    lines = itertools.islice(io.StringIO(text.read(path)), before, None)
-    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    lines = io.StringIO(text.read(path)).readlines()[before:]
+    is_quoted = separator != "\t" or (found and lines[0].startswith('"'))
+    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True)  # type: ignore[arg-type]
     try:
         names = list(map(name_of, next(reader))) if found else columns

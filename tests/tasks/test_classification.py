@@ -73,6 +73,13 @@ def test_a_damaged_file_is_named_with_its_line(tmp_path, rows, message):
         ).dataset
 
 
+def test_quotes_between_tabs_count_when_the_header_has_them(tmp_path):
+    folder(tmp_path, '"sentence"\t"label"', '"a ""b"""\t"1"')
+    assert list(labelled.read(labelled.files(str(tmp_path))["dev"], labelled.GLUE["sst-2"])) == [
+        (('a "b"',), 1)
+    ]
+
+
 def test_the_longer_text_is_cut_first_and_the_cuts_are_counted(tmp_path):
     rows = ["abcdefghijkl,x,1.5", "skipped,for validation,0", "abcdefghijkl,mnopqrstuvwx,2", "a,b,3"]
     data = folder(tmp_path, "First Text,second,score", *rows, names=["train.csv", "dev.csv"])
