@@ -38,7 +38,8 @@ class Model(nnx.Module):
 
     def project(self) -> None:
         """Moves constrained parameters back into range."""
-        self.body.project()
+        for transformer in self.transformers:
+            transformer.project()
 
     def flops_per_token(self, length: int) -> float:
         """The cost of a forward pass."""

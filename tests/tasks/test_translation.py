@@ -105,6 +105,13 @@ def test_an_unlikely_ending_never_wins_for_being_early(monkeypatch):
     assert len(beam.translate(translator("learned", 9), [np.array([0, 1])], 0, beam.Search(2))[0]) == 3
 
 
+def test_the_encoders_phases_are_kept_in_range_too():
+    model = translator("pope")
+    model.project()
+    phases = [x for name, x in weights.split(model)[1].items() if name.endswith(".phase")]
+    assert [float(x.max()) for x in phases] == [0, 0]
+
+
 def test_scores_and_intervals_agree_with_sacrebleus():
     rng = random.Random(0)
     references = [" ".join(rng.choices("abcdefgh", k=12)) for _ in range(60)]
