@@ -92,11 +92,8 @@ def choose_targets(split: Split, lengths: Sequence[int], train_length: int, toke
     span = min(half, tokens)
     first_ends = split.offsets[:-1] + max(lengths) + 1
     counts = np.maximum((split.offsets[1:] - first_ends) // span + 1, 0)
-    totals = np.cumsum(counts)
-    wanted = min(-(-tokens // span), int(totals[-1]))
-    picks = (2 * np.arange(wanted) + 1) * totals[-1] // (2 * wanted)
-    documents = np.searchsorted(totals, picks, side="right")
-    ends = first_ends[documents] + span * (picks - (totals - counts)[documents])
+    documents, places = statistics.spread(counts, -(-tokens // span))
+    ends = first_ends[documents] + span * places
     return Targets(split, tuple(sorted(set(lengths))), span, ends)
 
 

@@ -1,4 +1,4 @@
-"""Means with their uncertainty."""
+"""Even samples, and means with their uncertainty."""
 
 import collections
 import math
@@ -21,6 +21,15 @@ def clustered_margin(sums: Float[np.ndarray, "groups"], counts: Float[np.ndarray
     residuals = (sums - counts * sums.sum() / counts.sum()) / counts.sum()
     variance = groups / (groups - 1) * np.square(residuals).sum()
     return float(special.stdtrit(groups - 1, 0.975) * math.sqrt(variance))
+
+
+def spread(sizes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `count` items, evenly spaced over groups of these sizes: each one's group, and its place in that."""
+    totals = np.cumsum(sizes)
+    count = min(count, int(totals[-1]))
+    picks = (2 * np.arange(count) + 1) * totals[-1] // (2 * count)
+    groups = np.searchsorted(totals, picks, side="right")
+    return groups, picks - (totals - sizes)[groups]
 
 
 def accuracy(outcomes: ArrayLike) -> dict[str, float | int | None]:

@@ -47,7 +47,7 @@ class Task(abc.ABC):
         """The prepared data, which is made if need be."""
         return prepare.prepare(self.data)
 
-    @property
+    @functools.cached_property
     def vocab_size(self) -> int:
         return prepare.vocab_size(self.data)
 

@@ -1,6 +1,7 @@
 """What tasks share whose tokens are fixed symbols rather than text: music, DNA and made-up problems."""
 
 import abc
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -29,7 +30,7 @@ class Symbolic(Task):
     @abc.abstractmethod
     def symbols(self) -> Symbols: ...
 
-    @property
+    @functools.cached_property
     def vocab_size(self) -> int:
         return self.data.vocab_size or self.symbols().vocab_size
 

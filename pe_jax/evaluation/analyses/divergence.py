@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from scipy import special
 
 from pe_jax.evaluation import plots
+from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Sample
 from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
 from pe_jax.models import capture
@@ -18,7 +19,7 @@ def evaluate(subject: Subject, other: Subject, sample: Sample, progress: Progres
 
     Two heads' divergence is Jensen-Shannon's, in nats, as a mean over up to 32 queries of each sequence.
     """
-    queries = np.unique(np.linspace(1, sample.tokens.shape[1] - 1, 32).round().astype(int))
+    queries = samples.queries(1, sample.tokens.shape[1] - 1)
     found = collections.defaultdict(list)
     for done, tokens in enumerate(sample.tokens[:, None], 1):
         for pair in zip(*(capture.layers(each.model, tokens) for each in (subject, other)), strict=False):

@@ -30,7 +30,7 @@ def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -
 
     The layer's input is held fixed, and the queries are up to 32 ordinary tokens of each sequence.
     """
-    queries = np.unique(np.linspace(1, sample.tokens.shape[1] - 2, 32).round().astype(int))
+    queries = samples.queries(1, sample.tokens.shape[1] - 2)
     found = collections.defaultdict(list)
     for layer in samples.captured(subject, sample.tokens, progress):
         whole, *others = (

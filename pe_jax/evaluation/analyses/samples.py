@@ -9,6 +9,7 @@ from jaxtyping import Bool, Int
 
 from pe_jax.data.dataset import Split
 from pe_jax.errors import require
+from pe_jax.evaluation import statistics
 from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
 from pe_jax.models import capture
 from pe_jax.models.capture import Captured
@@ -36,15 +37,12 @@ def choose(split: Split, length: int, count: int) -> Sample:
     require(
         length <= most, f"no held-out document is long enough for length {length}: the longest has {most}"
     )
-    totals = np.cumsum(counts := _sizes(split) // length)
-    if totals[-1] < count:
+    documents, places = statistics.spread(_sizes(split) // length, count)
+    if len(places) < count:
         log.warning(
-            "The held-out text has only %d sequences of length %d, not %d.", totals[-1], length, count
+            "The held-out text has only %d sequences of length %d, not %d.", len(places), length, count
         )
-        count = int(totals[-1])
-    picks = (2 * np.arange(count) + 1) * totals[-1] // (2 * count)
-    documents = np.searchsorted(totals, picks, side="right")
-    starts = split.offsets[documents] + 1 + length * (picks - (totals - counts)[documents])
+    starts = split.offsets[documents] + 1 + length * places
     return Sample(np.stack([split.tokens[start : start + length] for start in starts]), documents)
 
 
@@ -65,9 +63,14 @@ def rising(limit: int) -> Int[np.ndarray, "count"]:
     return np.unique([*steps[steps < limit], limit])
 
 
+def queries(first: int, last: int) -> Int[np.ndarray, "count"]:
+    """Up to 32 places, spread evenly from `first` to `last`."""
+    return np.unique(np.linspace(first, last, 32).round().astype(int))
+
+
 def late_queries(length: int) -> Int[np.ndarray, "count"]:
     """Up to 32 places spread over the second half of a sequence, so that each has the first half before it."""
-    return np.unique(np.linspace(length // 2, length - 1, 32).round().astype(int))
+    return queries(length // 2, length - 1)
 
 
 def by_stream(rows: Rows) -> Rows:
