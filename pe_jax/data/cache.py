@@ -25,7 +25,7 @@ def get(
     **columns: str,
 ) -> Dataset:
     """The set that `write` fills. The `repr` of `recipe` holds all else that it depends on than `files`."""
-    identity = repr((dataset.FORMAT, list(map(_stamp, files)), recipe))
+    identity = repr((dataset.FORMAT, list(map(stamp, files)), recipe))
     place = (
         storage.path(folder or storage.cache() / "data") / hashlib.sha256(identity.encode()).hexdigest()[:16]
     )
@@ -36,7 +36,7 @@ def get(
     return Dataset(place)
 
 
-def _stamp(file: epath.Path) -> tuple:
+def stamp(file: epath.Path) -> tuple:
     """What changes when a file does."""
     if not storage.is_local(file):
         return str(file), file.stat().length, file.stat().mtime

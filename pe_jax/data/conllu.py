@@ -32,6 +32,10 @@ class Sentence(NamedTuple):
         return [word.head for word in self.words]
 
 
+def is_named(path: epath.Path) -> bool:
+    return text.suffix(path) in SUFFIXES
+
+
 def read(path: epath.Path) -> Iterator[Sentence]:
     """Each sentence, with its text rebuilt from its tokens. Empty nodes are left out.
 

@@ -13,7 +13,7 @@ from typing import Any
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import text
+from pe_jax.data import conllu, text
 from pe_jax.errors import UserError, optional, require
 
 # A document is its text in pieces, so that it need not fit in memory.
@@ -24,7 +24,13 @@ _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "p
 _PIECE = re.compile(r"(?s).{1,65536}[^\n]{0,65536}\n?")
 
 
-def files(pattern: str | None) -> list[epath.Path]:
+class Parsed(str):
+    """A piece of text that is one sentence, and came with its tree."""
+
+    sentence: conllu.Sentence
+
+
+def files(pattern: str | None, what: str = "corpus") -> list[epath.Path]:
     """The files, in order, of a file, folder or glob. None gives the source of Python's standard library."""
     if pattern is None:
         return _standard_library()
@@ -36,17 +42,19 @@ def files(pattern: str | None) -> list[epath.Path]:
     else:
         fixed = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
         matches = list(epath.Path(fixed).glob(pattern[len(fixed) + 1 :]))
-    require(matches, f"the corpus {pattern} does not exist")
+    require(matches, f"the {what} {pattern} does not exist")
     found = {file for match in matches if match == root or not _is_stray(match) for file in _below(match)}
-    require(found, f"the corpus {pattern} holds no files")
+    require(found, f"the {what} {pattern} holds no files")
     return sorted(found, key=str)
 
 
 def documents(paths: Iterable[epath.Path], field: str) -> Iterator[Document]:
-    """One document for each text file, and for each record of JSON Lines or Parquet. Blank ones are skipped."""
+    """One for each text file, record of JSON Lines or Parquet, and `newdoc` of CoNLL-U. Blank ones are skipped."""
     for path in paths:
-        suffix = Path(re.sub(r"\.(gz|zst|zstd)$", "", path.name.lower())).suffix
-        if suffix in (".jsonl", ".ndjson", ".json", ".parquet"):
+        if conllu.is_named(path):
+            yield from _treebank(path)
+            continue
+        if (suffix := text.suffix(path)) in (".jsonl", ".ndjson", ".json", ".parquet"):
             records = _parquet(path, field) if suffix == ".parquet" else _json_lines(path, field)
             yield from (_PIECE.findall(record) for record in records if record.strip())
             continue
@@ -57,6 +65,17 @@ def documents(paths: Iterable[epath.Path], field: str) -> Iterator[Document]:
             if piece.strip():
                 yield itertools.chain(head, pieces)
                 break
+
+
+def _treebank(path: epath.Path) -> Iterator[Document]:
+    def pieces() -> Iterator[tuple[int, Parsed]]:
+        number = 0
+        for sentence in conllu.read(path):
+            piece = Parsed(" " * (not sentence.opens_document) + sentence.text)
+            piece.sentence = sentence
+            yield (number := number + sentence.opens_document), piece
+
+    return ((piece for _, piece in own) for _, own in itertools.groupby(pieces(), lambda pair: pair[0]))
 
 
 def _json_lines(path: epath.Path, field: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import tokenizers
+from pe_jax.data import tagged, tokenizers
 from pe_jax.errors import require
 
 FORMAT = 1
@@ -27,6 +27,7 @@ class Piece(NamedTuple):
     split: str
     opens_document: bool  # or else it continues the one before
     tokens: np.ndarray
+    tags: np.ndarray | None = None
 
 
 class Split:
@@ -45,6 +46,13 @@ class Split:
     def tokens(self) -> np.ndarray:
         return self.columns["tokens"]
 
+    def tagged(self) -> "Split":
+        """This split, with any tags joined to its tokens."""
+        if "tags" not in self.columns:
+            return self
+        joined: Any = tagged.Column(self.tokens, self.columns["tags"])
+        return Split({**self.columns, "tokens": joined}, self.offsets)
+
 
 class Dataset:
     """A prepared set, opened. One in a bucket is first copied to the local cache, since it must be mapped."""
@@ -53,6 +61,7 @@ class Dataset:
         self.folder = folder
         self.manifest = storage.read_manifest(folder / MANIFEST, FORMAT)
         self.hash: str = self.manifest["hash"]  # of the records, wherever and whenever they were made
+        self.syntax: dict[str, Any] | None = self.manifest.get("syntax")  # where any tags came from
         local = Path(folder) if storage.is_local(folder) else _download(folder, self.hash)
         self.tokenizer = tokenizers.stored(epath.Path(local))
         self.splits = {
@@ -74,24 +83,26 @@ class Writer:
         self._folder, self._columns, self._stack = folder, columns, files
         self._files: dict[str, tuple[IO[bytes], Any]] = {}
         self.sizes: dict[str, dict[str, int]] = {}
+        self.notes: dict[str, Any] = {}  # for the manifest
 
     def start_record(self, split: str) -> None:
         sizes = self.sizes.setdefault(split, {"records": 0, "tokens": 0})
         self._append(f"{split}.offsets", np.array(sizes["tokens"], _OFFSETS))
         sizes["records"] += 1
 
-    def extend_record(self, split: str, **columns: np.ndarray) -> None:
+    def extend_record(self, split: str, **columns: Any) -> None:
+        """What is not a column of this set is ignored."""
         for name, dtype in self._columns.items():
             self._append(f"{split}.{name}", columns[name].astype(dtype))
         self.sizes[split]["tokens"] += len(columns["tokens"])
 
     def add_pieces(self, pieces: Iterable[Piece], separator: int) -> None:
         """Makes a record of each document, with the separator first."""
-        for split, opens_document, tokens in pieces:
+        for split, opens_document, tokens, tags in pieces:
             if opens_document:
                 self.start_record(split)
-                self.extend_record(split, tokens=np.array([separator]))
-            self.extend_record(split, tokens=tokens)
+                self.extend_record(split, tokens=np.array([separator]), tags=np.zeros(1))
+            self.extend_record(split, tokens=tokens, tags=tags)
 
     def finish(self) -> dict[str, Any]:
         """Ends each split's last record, and returns the manifest."""
@@ -103,6 +114,7 @@ class Writer:
             "hash": hashlib.sha256(digests.encode()).hexdigest(),
             "columns": {name: dtype.str for name, dtype in self._columns.items()},
             "splits": self.sizes,
+            **self.notes,
         }
 
     def _append(self, name: str, array: np.ndarray) -> None:

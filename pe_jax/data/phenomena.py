@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pe_jax.data import conllu, records
 from pe_jax.data.benchmarks import blimp
+from pe_jax.data.text import stem
 from pe_jax.errors import require
 
 _DEEPEST = 6  # words that are deeper in their tree share this class
@@ -55,8 +56,8 @@ def from_files(pattern: str, limit: int | None) -> Phenomena:
     """A phenomenon for each file of JSON Lines. docs/encoders.md has the format."""
     found: Phenomena = {}
     for path in records.files(pattern, ".jsonl"):
-        require(records.plain(path).stem not in found, f"{path} has the name of another set")
-        items = found[records.plain(path).stem] = list(map(_item, records.json_lines(path)[:limit]))
+        require(stem(path) not in found, f"{path} has the name of another set")
+        items = found[stem(path)] = list(map(_item, records.json_lines(path)[:limit]))
         require(
             len({len(item.spans) for item in items}) == 1,
             f"{path}: every line needs as many spans as the first",

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import cache, corpus, dataset, tokenizers
+from pe_jax.data import cache, conllu, corpus, dataset, parsers, tagging, tokenizers
 from pe_jax.data.dataset import Dataset
 from pe_jax.data.tokenizers import Tokenizer
-from pe_jax.errors import require, require_positive
+from pe_jax.errors import require, require_choice, require_positive
 
 _DEFAULT_VOCAB_SIZE = 1024
 _BATCH = 1 << 22  # characters that are tokenised at once
@@ -30,10 +30,13 @@ class DataConfig:
     text_field: str = "text"
     tokenizer: str = "sentencepiece"
     vocab_size: int | None = None
+    parser: str | None = None
+    tags: str = "parsed"
     cache_dir: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("data", self, "vocab_size")
+        require_choice("data.tags", self.tags, tagging.FORMS)
         require(self.hold_out_every >= 2, f"data.hold_out_every must be 2 or more, not {self.hold_out_every}")
         require(self.path != "", "data.path is empty; leave it out to train on Python's standard library")
 
@@ -57,11 +60,11 @@ def vocab_size(config: DataConfig) -> int:
 def prepare(config: DataConfig) -> Dataset:
     """The corpus as the splits "train" and "validation". The work is done only if the cache lacks it."""
     if config.path is not None and is_prepared(config.path):
-        keys = "validation_path", "hold_out_every", "text_field", "tokenizer"
+        keys = "validation_path", "hold_out_every", "text_field", "tokenizer", "parser"
         config.require_unset(f"{config.path} is prepared already", *keys)
         prepared = Dataset(storage.path(config.path))
         check_vocab_size(config, prepared.tokenizer)
-        return prepared
+        return tagging.control(prepared, config.tags, config.cache_dir)
 
     files = corpus.files(config.path)
     held_out = [] if config.validation_path is None else corpus.files(config.validation_path)
@@ -98,7 +101,7 @@ def prepare_held_out(config: DataConfig, tokenizer: Tokenizer) -> Dataset:
         prepared = Dataset(storage.path(config.path or ""))
         same = prepared.tokenizer.content == tokenizer.content
         require(same, f"{config.path} was prepared with another tokenizer than the model's")
-        return prepared
+        return tagging.control(prepared, config.tags, config.cache_dir)
     files = corpus.files(config.path)
     return _cached(config, ([], files), tokenizer.content, lambda: tokenizer, lambda: _label(config, files))
 
@@ -121,14 +124,29 @@ def _cached(
     make_tokenizer: Callable[[], Tokenizer],
     documents: Callable[[], Labelled],
 ) -> Dataset:
-    return cache.get(
-        config.cache_dir,
-        config.path or "Python's standard library",
-        [*sources[0], *sources[1]],
-        (len(sources[0]), config.hold_out_every, config.text_field, tokenizer_identity),
-        make_tokenizer,
-        lambda writer, tokenizer: _write(writer, tokenizer, documents()),
+    files, parser = [*sources[0], *sources[1]], parsers.find(config.parser) if config.parser else None
+    has_trees = any(map(conllu.is_named, files))
+    require(
+        not (has_trees and parser and parser.identity != parsers.CONLLU),
+        f"{config.path} has trees of its own, which would be mixed with those of {config.parser}",
     )
+
+    def write(writer: dataset.Writer, tokenizer: Tokenizer) -> None:
+        tagger = tagging.Tagger(tokenizer, parser) if parser or has_trees else None
+        _write(writer, tokenizer, documents(), tagger)
+        if tagger:
+            tagger.describe(writer)
+
+    recipe = (
+        len(sources[0]),
+        config.hold_out_every,
+        config.text_field,
+        tokenizer_identity,
+        parser and parser.recipe,
+    )
+    name, columns = config.path or "Python's standard library", tagging.COLUMN if parser or has_trees else {}
+    found = cache.get(config.cache_dir, name, files, recipe, make_tokenizer, write, **columns)
+    return tagging.control(found, config.tags, config.cache_dir)
 
 
 def _label(config: DataConfig, files: list[epath.Path], split: str = "validation") -> Labelled:
@@ -142,7 +160,7 @@ def _label(config: DataConfig, files: list[epath.Path], split: str = "validation
 
 
 def _split(config: DataConfig, files: list[epath.Path]) -> Labelled:
-    """Holds out the second document and every nth after it, or the end of a document that is alone."""
+    """Holds out the second document and every nth after it, or the end of one that is alone, but not half a tree."""
     every = config.hold_out_every
     if len(list(itertools.islice(_label(config, files), 2))) > 1:
         for index, (_, document) in enumerate(_label(config, files)):
@@ -157,10 +175,12 @@ def _split(config: DataConfig, files: list[epath.Path]) -> Labelled:
 
     length = sum(len(piece) for _, piece in pieces())
     cut = length - length // every
-    yield "train", (piece[: cut - start] for start, piece in pieces() if start < cut)
+    cut = next((start for start, x in pieces() if start + len(x) > cut and isinstance(x, corpus.Parsed)), cut)
+    require(cut, f"{files[0]} has too few sentences to hold any out")
+    yield "train", (x if start + len(x) <= cut else x[: cut - start] for start, x in pieces() if start < cut)
     yield (
         "validation",
-        (piece[max(cut - start, 0) :] for start, piece in pieces() if start + len(piece) > cut),
+        (x if start >= cut else x[cut - start :] for start, x in pieces() if start + len(x) > cut),
     )
 
 
@@ -178,14 +198,17 @@ def sample(pieces: Iterable[str]) -> list[str]:
     return [piece for _, piece in kept]
 
 
-def _write(writer: dataset.Writer, tokenizer: Tokenizer, documents: Labelled) -> None:
+def _write(
+    writer: dataset.Writer, tokenizer: Tokenizer, documents: Labelled, tagger: tagging.Tagger | None
+) -> None:
     pieces = (
         (split, index == 0, piece) for split, document in documents for index, piece in enumerate(document)
     )
     for batch in _batches(pieces):
         splits, openings, texts = zip(*batch, strict=True)
         encoded = tokenizer.encode_batch(list(texts))
-        writer.add_pieces(map(dataset.Piece, splits, openings, encoded), tokenizer.separator)
+        tags = tagger.tags(texts, encoded) if tagger else itertools.repeat(None)
+        writer.add_pieces(map(dataset.Piece, splits, openings, encoded, tags), tokenizer.separator)
 
 
 def _batches(pieces: Iterator[tuple[str, bool, str]]) -> Iterator[list[tuple[str, bool, str]]]:

@@ -48,14 +48,9 @@ def files(pattern: str, *suffixes: str) -> list[epath.Path]:
     """The one file that `pattern` names, or those with one of the suffixes in its folder or glob."""
     found = corpus.files(pattern)
     if len(found) > 1:
-        found = [path for path in found if plain(path).suffix.lower() in suffixes]
+        found = [path for path in found if text.suffix(path) in suffixes]
     require(found, f"{pattern} holds no {' or '.join(suffixes)} file")
     return found
-
-
-def plain(path: epath.Path) -> epath.Path:
-    """The file's name without the suffix of its compression."""
-    return epath.Path(re.sub(r"(?i)\.(gz|zst|zstd)$", "", path.name))
 
 
 def json_lines(path: epath.Path) -> list[Record]:

@@ -23,6 +23,16 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _WINDOWS = {code: bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(0x80, 0xA0)}
 
 
+def stem(path: epath.Path) -> str:
+    """The file's name without the suffixes of its format and its compression."""
+    return _uncompressed(path).stem
+
+
+def suffix(path: epath.Path) -> str:
+    """What says the file's format, in lower case."""
+    return _uncompressed(path).suffix.lower()
+
+
 def read(path: epath.Path) -> str:
     """The whole text. See `blocks`."""
     return "".join(blocks(path))
@@ -51,6 +61,10 @@ def aligned_lines(path: epath.Path) -> Iterator[str]:
     """Every line, blank or not, as `wc -l` counts them: in a file with any LF, a stray CR is a space."""
     has_lf = "\n" in next(blocks(path, "\n"), "")
     return (line.replace("\r", " ").strip() for line in _split(blocks(path, "\n" if has_lf else None)))
+
+
+def _uncompressed(path: epath.Path) -> epath.Path:
+    return epath.Path(re.sub(r"(?i)\.(gz|zst|zstd)$", "", path.name))
 
 
 def _split(parts: Iterator[str]) -> Iterator[str]:

@@ -34,6 +34,12 @@ class Tokenizer(abc.ABC):
     def __init__(self, content: bytes) -> None:
         self.content = content
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.content == other.content
+
+    def __hash__(self) -> int:
+        return hash(self.content)
+
     @abc.abstractmethod
     def encode_batch(self, texts: list[str]) -> list[Tokens]:
         """The tokens of each text, with no special ones added, computed in parallel."""
@@ -52,12 +58,40 @@ class Tokenizer(abc.ABC):
 
     def spans(self, text: str, tokens: Tokens, spans: Iterable[tuple[int, int]]) -> list[slice]:
         """Which of a text's tokens each span of its characters touches."""
-        prefixes = self.encode_batch([text[:edge] for span in spans for edge in span])
-        shared = [(shared_length(prefix, tokens), len(prefix)) for prefix in prefixes]
-        return [
-            slice(min(start, len(tokens) - 1), max(stop + (stop < whole), start + 1))
-            for (start, _), (stop, whole) in zip(shared[::2], shared[1::2], strict=True)
-        ]
+        edges, ends = np.array(list(spans), int).reshape(-1, 2), np.cumsum(self.byte_lengths[tokens])
+        if len(ends) and ends[-1] == len(text.encode()) and self.decode(tokens) == text:
+            edges = np.flatnonzero(np.frombuffer(text.encode() + b" ", np.uint8) & 0xC0 != 0x80)[
+                edges
+            ]  # in bytes
+            starts, stops = (
+                np.searchsorted(ends, edges[:, 0], "right"),
+                np.searchsorted(ends, edges[:, 1]) + 1,
+            )
+        else:
+            before, touched = self._before(text, tokens, edges.ravel())
+            starts, stops = before[::2], touched[1::2]
+        starts = starts.clip(max=len(tokens) - 1)
+        return list(map(slice, starts.tolist(), np.maximum(stops, starts + 1).tolist()))
+
+    def _before(self, text: str, tokens: Tokens, places: np.ndarray) -> np.ndarray:
+        """How many tokens end by each place and how many start before it, for a tokenizer that changes text.
+
+        Prefixes are tokenised again: of the place's word if words are tokenised apart, and else of the whole text.
+        """
+        for pattern in (r"\s*\S+", r"\S+", r"(?s).+"):
+            parts = list(re.finditer(pattern, text))
+            own = self.encode_batch([part[0] for part in parts])
+            if np.array_equal(np.concatenate([tokens[:0], *own]), tokens):
+                break
+        numbers = np.maximum(np.searchsorted([part.start() for part in parts], places, "right") - 1, 0)
+        prefixes = self.encode_batch(
+            [text[parts[n].start() : x] for n, x in zip(numbers, places, strict=True)]
+        )
+        shared = np.array(
+            [shared_length(prefix, own[n]) for n, prefix in zip(numbers, prefixes, strict=True)], int
+        )
+        earlier = np.cumsum([0, *map(len, own)])[numbers] + shared
+        return np.stack([earlier, earlier + (shared < list(map(len, prefixes)))])
 
     def save(self, folder: epath.Path) -> None:
         storage.write(folder / self.filename, self.content)

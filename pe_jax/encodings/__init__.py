@@ -13,8 +13,10 @@ from pe_jax.encodings.pope import PoPE
 from pe_jax.encodings.rope import RoPE
 from pe_jax.encodings.shaw import Shaw
 from pe_jax.encodings.sinusoidal import Sinusoidal
+from pe_jax.encodings.sipe import SiPE
 from pe_jax.encodings.streams import Streams
 from pe_jax.encodings.t5 import T5Bias
+from pe_jax.encodings.xl import TransformerXL
 from pe_jax.encodings.xpos import XPos
 
 ENCODINGS: dict[str, type[Encoding]] = {
@@ -31,6 +33,8 @@ ENCODINGS: dict[str, type[Encoding]] = {
     "xpos": XPos,
     "fire": FIRE,
     "shaw": Shaw,
+    "xl": TransformerXL,
+    "sipe": SiPE,
     "scale": ConstantScale,
     "swan": SwanScale,
     "llama4": Llama4Scale,

@@ -13,6 +13,10 @@ from pe_jax.errors import require
 Params = dict[str, Any]
 Side = dict[str, Any]
 
+# A token's tag is 0 if it has none, and else 1 + NON_TERMINALS * terminal + non-terminal. See `data/syntax.py`.
+TERMINALS, NON_TERMINALS = 2, 5
+TAGS = 1 + TERMINALS * NON_TERMINALS
+
 
 class Context(NamedTuple):
     """What the `query`, `key`, `lag_bias` and `score` hooks know about the call. They see one head."""
@@ -35,13 +39,15 @@ class Tokens(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """What `prepare` sees: a whole batch, in sequence order."""
+    """What `prepare` and `value` see: a whole batch, in sequence order."""
 
     x: Float[Array, "B T model_dim"]
     q: Float[Array, "B T H D"]
     k: Float[Array, "B T H_kv D"]
     v: Float[Array, "B T H_kv D_v"]
     positions: Int[Array, "B T"]
+    tags: Any = None  # what the `tag` hook gave
+    number: Int[Array, ""] | int = 1  # of the layer, from 1
 
 
 class Prepared(NamedTuple):
@@ -80,6 +86,11 @@ class Encoding:
         return None
 
     @property
+    def least_layers(self) -> int:
+        """How many layers a model must have for the encoding to act at all."""
+        return 1
+
+    @property
     def lag_horizon(self) -> int | None:
         """A distance from which `lag_bias` is constant, in each direction. Kernels use it to save work."""
         return None
@@ -91,7 +102,7 @@ class Encoding:
         return {}
 
     def init_input(self, key: PRNGKeyArray, *, model_dim: int) -> Params:
-        """The parameters of `input`, which a model holds once."""
+        """The parameters of `input` and `tag`, which a model holds once."""
         return {}
 
     def project(self, params: Params) -> Params:
@@ -102,11 +113,25 @@ class Encoding:
         """This encoding, with whatever depends on the total length fixed for `length` tokens."""
         return self
 
+    def for_encoder(self) -> Self:
+        """This encoding, with whatever defaults differ in a model that is not causal."""
+        return self
+
     def input(
         self, params: Params, x: Float[Array, "B T model_dim"], positions: Int[Array, "B T"]
     ) -> Float[Array, "B T model_dim"]:
         """Maps the token embeddings, once a model."""
         return x
+
+    def tag(
+        self, params: Params, x: Float[Array, "B T model_dim"], tags: Int[Array, "B T"]
+    ) -> tuple[Float[Array, "B T model_dim"], Any]:
+        """Reads each token's syntactic tag, once a model and after `input`. Gives the new x, and `Layer.tags`."""
+        return x, None
+
+    def value(self, params: Params, layer: Layer) -> Float[Array, "B T H_kv D_v"]:
+        """Maps each value, on its own, once a layer and outside the kernels."""
+        return layer.v
 
     def prepare(self, params: Params, layer: Layer, carry: Any = None) -> Prepared:
         """Computes per-token side values for `score`, once a layer and outside the kernels.

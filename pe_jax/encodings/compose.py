@@ -1,7 +1,7 @@
 """Several encodings as one."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -11,25 +11,17 @@ from pe_jax.encodings.base import Context, Encoding, Layer, Params, Prepared, To
 from pe_jax.errors import require
 
 
-@dataclasses.dataclass(frozen=True, init=False)
-class Compose(Encoding):
-    """Applies each part's hooks in order, and adds their lag biases.
+class Composite(Encoding):
+    """An encoding that holds others. It applies each part's hooks in order, and adds their lag biases.
 
     Parameters, side values and carries are nested under each part's number.
-
-    >>> from pe_jax import RoPE, T5Bias
-    >>> params = Compose(T5Bias(), RoPE()).init(jax.random.key(0), num_heads=4, head_dim=8)
-    >>> jax.tree.map(lambda p: p.shape, params)
-    {'0': {'table': (32, 4)}, '1': {}}
     """
 
     parts: tuple[Encoding, ...]
 
-    def __init__(self, *parts: Encoding) -> None:
-        require(
-            parts and all(isinstance(p, Encoding) for p in parts), f"Compose takes encodings, not {parts}"
-        )
-        object.__setattr__(self, "parts", parts)
+    def mapped(self, change: Callable[[Encoding], Encoding]) -> Self:
+        """This encoding, with each part changed."""
+        raise NotImplementedError
 
     @property
     def shift_invariant(self) -> bool:
@@ -44,6 +36,10 @@ class Compose(Encoding):
         return min((part.max_length for part in self.parts if part.max_length is not None), default=None)
 
     @property
+    def least_layers(self) -> int:
+        return max(part.least_layers for part in self.parts)
+
+    @property
     def lag_horizon(self) -> int | None:
         horizons = [part.lag_horizon for part in self.parts if part.has("lag_bias")]
         return None if None in horizons else max(filter(None, horizons), default=None)
@@ -52,7 +48,10 @@ class Compose(Encoding):
         return any(part.has(hook) for part in self.parts)
 
     def at_length(self, length: int) -> Self:
-        return type(self)(*(part.at_length(length) for part in self.parts))
+        return self.mapped(lambda part: part.at_length(length))
+
+    def for_encoder(self) -> Self:
+        return self.mapped(lambda part: part.for_encoder())
 
     def init(self, key: PRNGKeyArray, **sizes: Any) -> Params:
         return {n: part.init(jax.random.fold_in(key, int(n)), **sizes) for n, part, _ in self._each({})}
@@ -61,12 +60,21 @@ class Compose(Encoding):
         return {n: part.init_input(jax.random.fold_in(key, int(n)), **sizes) for n, part, _ in self._each({})}
 
     def project(self, params: Params) -> Params:
-        return {n: part.project(own) for n, part, own in self._each(params) if n in params}
+        return params | {n: part.project(own) for n, part, own in self._each(params) if n in params}
 
     def input(self, params: Params, x: Array, positions: Array) -> Array:
         for _, part, own in self._each(params):
             x = part.input(own, x, positions)
         return x
+
+    def tag(self, params: Params, x: Array, tags: Array) -> tuple[Array, Any]:
+        found = (part.tag(own, x, tags) for _, part, own in self._each(params) if part.has("tag"))
+        return next(found, (x, None))
+
+    def value(self, params: Params, layer: Layer) -> Array:
+        for _, part, own in self._each(params):
+            layer = layer._replace(v=part.value(own, layer))
+        return layer.v
 
     def prepare(self, params: Params, layer: Layer, carry: Any = None) -> Prepared:
         results = {n: part.prepare(own, layer, (carry or {}).get(n)) for n, part, own in self._each(params)}
@@ -95,3 +103,33 @@ class Compose(Encoding):
     def _each(self, params: Params) -> Iterator[tuple[str, Encoding, Params]]:
         for number, part in enumerate(self.parts):
             yield str(number), part, params.get(str(number), {})
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Compose(Composite):
+    """Applies each part's hooks in order, and adds their lag biases.
+
+    >>> from pe_jax import RoPE, T5Bias
+    >>> params = Compose(T5Bias(), RoPE()).init(jax.random.key(0), num_heads=4, head_dim=8)
+    >>> jax.tree.map(lambda p: p.shape, params)
+    {'0': {'table': (32, 4)}, '1': {}}
+    """
+
+    parts: tuple[Encoding, ...]
+
+    def __init__(self, *parts: Encoding) -> None:
+        require(
+            parts and all(isinstance(p, Encoding) for p in parts), f"Compose takes encodings, not {parts}"
+        )
+        require(sum(part.has("tag") for part in parts) < 2, f"only one of {parts} can read the tags")
+        object.__setattr__(self, "parts", parts)
+
+    def mapped(self, change: Callable[[Encoding], Encoding]) -> Self:
+        return type(self)(*map(change, self.parts))
+
+
+def walk(encoding: Encoding, params: Params | None = None) -> Iterator[tuple[Encoding, Params]]:
+    """The encoding and all that it holds, however deep, each beside its share of `params`."""
+    yield encoding, params or {}
+    for number, part in enumerate(encoding.parts if isinstance(encoding, Composite) else ()):
+        yield from walk(part, (params or {}).get(str(number)))

@@ -38,7 +38,7 @@ class PeNorm(Encoding):
     epsilon: float = 1e-5
 
     def __post_init__(self) -> None:
-        others = "prepare", "query", "key", "lag_bias", "score"
+        others = "tag", "value", "prepare", "query", "key", "lag_bias", "score"
         is_absolute = (
             isinstance(self.of, Encoding) and self.of.has("input") and not any(map(self.of.has, others))
         )

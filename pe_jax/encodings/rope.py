@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from pe_jax.encodings import angles, hf
 from pe_jax.encodings.base import Context, Encoding, Params, check_positions
-from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.compose import Composite
 from pe_jax.encodings.scalings import Scaling
 from pe_jax.errors import require, require_choice
 
@@ -119,6 +119,6 @@ def rope(
 
 def with_scaling(encoding: Encoding, scaling: Scaling) -> Encoding:
     """`encoding`, with this scaling in place of its own in each `RoPE` that it holds."""
-    if isinstance(encoding, Compose):
-        return Compose(*(with_scaling(part, scaling) for part in encoding.parts))
+    if isinstance(encoding, Composite):
+        return encoding.mapped(lambda part: with_scaling(part, scaling))
     return dataclasses.replace(encoding, scaling=scaling) if isinstance(encoding, RoPE) else encoding

@@ -9,7 +9,7 @@ import numpy as np
 from pe_jax.data.benchmarks.blimp import Paradigm
 from pe_jax.data.benchmarks.choice import Benchmark
 from pe_jax.data.benchmarks.syntaxgym import Regions, Suite
-from pe_jax.data.tokenizers import Tokenizer, shared_length
+from pe_jax.data.tokenizers import Tokenizer, Tokens, shared_length
 from pe_jax.evaluation import scoring, statistics
 from pe_jax.evaluation.scoring import Request
 from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
@@ -17,7 +17,10 @@ from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
 
 def blimp(subject: Subject, paradigms: Sequence[Paradigm], progress: Progress = unwatched) -> Rows:
     """How often the grammatical sentence is the likelier, for each paradigm and as their mean."""
-    pairs = [pair for paradigm in paradigms for pair in paradigm.pairs]
+    texts = [text for paradigm in paradigms for pair in paradigm.pairs for text in pair]
+    encoded = [np.insert(x, 0, subject.tokenizer.separator) for x in subject.tokenizer.encode_batch(texts)]
+    documents = subject.with_tags(encoded, texts)
+    pairs = zip(documents[::2], documents[1::2], strict=True)
     requests = [request for pair in pairs for request in _from_first_difference(subject, pair)]
     scores = np.array([each.log_likelihood for each in scoring.score(subject.model, requests, progress)])
     same = [
@@ -37,7 +40,9 @@ def syntaxgym(subject: Subject, suites: Sequence[Suite], progress: Progress = un
     """How many items meet all of their suite's predictions, for each suite and as their mean."""
     sentences = [regions for suite in suites for item in suite.items for regions in item.values()]
     aligned = [_align(subject.tokenizer, regions) for regions in sentences]
-    scored = scoring.score(subject.model, [request for request, _ in aligned], progress)
+    texts = ["".join(regions.values()) for regions in sentences]
+    requests = scoring.with_tags(subject, [request for request, _ in aligned], texts)
+    scored = scoring.score(subject.model, requests, progress)
     results = zip(scored, (spans for _, spans in aligned), strict=True)
 
     def surprisals(metric: str) -> dict[int, float]:  # of the next sentence
@@ -83,7 +88,8 @@ def choice(
         for question in benchmark.questions
         for request in scoring.continuations(subject.tokenizer, question.context, question.endings)
     ]
-    requests, was_cut = scoring.fit(subject, whole, context)
+    texts = [x.context + ending for each in benchmarks for x in each.questions for ending in x.endings]
+    requests, was_cut = scoring.fit(subject, scoring.with_tags(subject, whole, texts), context)
     results = zip(scoring.score(subject.model, requests, progress), was_cut, strict=True)
 
     rows = []
@@ -108,11 +114,10 @@ def choice(
     return statistics.with_mean(rows, "benchmark", "normalised", "chance") if len(rows) > 1 else rows
 
 
-def _from_first_difference(subject: Subject, sentences: Sequence[str]) -> list[Request]:
+def _from_first_difference(subject: Subject, sentences: Sequence[Tokens]) -> list[Request]:
     """To a causal model, the tokens that the sentences start with are equally likely in all, and need no logits."""
-    requests = scoring.continuations(subject.tokenizer, "", sentences)
-    start = shared_length(*(request.tokens for request in requests)) if subject.model.is_causal else 1
-    return [request._replace(start=start) for request in requests]
+    start = shared_length(*sentences) if subject.model.is_causal else 1
+    return [Request(tokens, start) for tokens in sentences]
 
 
 def _align(tokenizer: Tokenizer, regions: Regions) -> tuple[Request, dict[int, slice]]:

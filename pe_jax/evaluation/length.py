@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from pe_jax.data import tagged
 from pe_jax.data.dataset import Split
 from pe_jax.errors import require
 from pe_jax.evaluation import statistics
@@ -45,7 +46,9 @@ class Targets:
     @property
     def digest(self) -> str:
         """Equal for two runs when they are scored on the same tokens."""
-        return hashlib.sha256(self.sequences(self.span).astype("<i8").tobytes()).hexdigest()[:16]
+        return hashlib.sha256(tagged.plain(self.sequences(self.span)).astype("<i8").tobytes()).hexdigest()[
+            :16
+        ]
 
     def sequences(self, length: int) -> Int[np.ndarray, "runs length+1"]:
         """The inputs of `length` tokens whose last predictions are the targets, and the last target."""
@@ -107,7 +110,7 @@ def evaluate(subject: Subject, targets: Targets, progress: Progress = unwatched)
     }
     _, document = np.unique(targets.documents, return_inverse=True)
     counts = np.bincount(document) * targets.span
-    size = int(subject.tokenizer.byte_lengths[targets.sequences(targets.span)[:, 1:]].sum())
+    size = int(subject.tokenizer.byte_lengths[tagged.plain(targets.sequences(targets.span)[:, 1:])].sum())
 
     def row(length: int) -> dict[str, Any]:
         scored, control = (losses[n][:, -targets.span :] for n in (length, min(length, subject.train_length)))
@@ -126,7 +129,9 @@ def evaluate(subject: Subject, targets: Targets, progress: Progress = unwatched)
             "bytes": size,
             "documents": len(counts),
             "train_length": subject.train_length,
-            "targets": targets.digest + ("" if subject.model.is_causal else ", masked"),
+            "targets": targets.digest
+            + ("" if subject.model.is_causal else ", masked")
+            + ", parsed" * subject.model.needs_parse,
             "by_document": {"loss": (sums / counts).tolist(), "tokens": counts.tolist()},
             "by_position": _by_position(losses[length]),
         }

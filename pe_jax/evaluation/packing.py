@@ -85,4 +85,4 @@ def _pack(lengths: dict[int, int], width: int) -> list[list[int]]:
 @jax.jit
 def _hidden(model: Model, tokens: Array, segment_ids: Array) -> Array:
     tokens, segment_ids = (sharding.constrain(x, "tokens") for x in (tokens, segment_ids))
-    return model.body(tokens, segment_ids=segment_ids)
+    return model.body(model.inputs(tokens, segment_ids), segment_ids=segment_ids)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pe_jax.data import tagged
 from pe_jax.data.dataset import Split
 from pe_jax.errors import require
 from pe_jax.evaluation import scoring, statistics
@@ -47,7 +48,9 @@ def evaluate(
     scored = iter(scoring.score(subject.model, list(itertools.chain(*requests)), progress))
     sums = np.array([sum(next(scored).losses.sum() for _ in own) for own in requests])
     counts = np.array([len(document) - 1 for document in documents])
-    size = sum(int(subject.tokenizer.byte_lengths[document[1:]].sum()) for document in documents)
+    size = sum(
+        int(subject.tokenizer.byte_lengths[tagged.plain(document[1:])].sum()) for document in documents
+    )
     loss = float(sums.sum() / counts.sum())
     row = {
         "run": subject.name,

@@ -36,7 +36,7 @@ Evaluation = Callable[[str, Any], Outcome]  # of a run's name and its model
 
 
 def _length(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluation:
-    split = task.dataset.splits["validation"]
+    split = task.dataset.splits["validation"].tagged()  # a decoder puts its own tags in their place
     lengths = length.choose_lengths(config.lengths, task.length, [abstract_model], [split])
     targets = length.choose_targets(split, lengths, task.length, config.tokens)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from pe_jax.data import tagged
 from pe_jax.data.tokenizers import Tokenizer, Tokens, shared_length
 from pe_jax.errors import require
 from pe_jax.evaluation import packing
@@ -47,6 +48,12 @@ def continuations(tokenizer: Tokenizer, context: str, endings: Sequence[str]) ->
     texts = [context.rstrip(), *(context + ending for ending in endings)]
     encoded = [np.insert(tokens, 0, tokenizer.separator) for tokens in tokenizer.encode_batch(texts)]
     return [Request(tokens, shared_length(*encoded)) for tokens in encoded[1:]]
+
+
+def with_tags(subject: Subject, requests: Sequence[Request], texts: Sequence[str]) -> list[Request]:
+    """The requests for these whole texts, with tags if the model needs a parse."""
+    documents = subject.with_tags([request.tokens for request in requests], texts)
+    return [Request(tokens, start) for tokens, (_, start) in zip(documents, requests, strict=True)]
 
 
 def fit(
@@ -100,7 +107,10 @@ def _scores(
 
 @jax.jit
 def _head(model: LanguageModel, hidden: Array, places: Array, targets: Array) -> tuple[Array, Array]:
-    logits = model.logits(hidden.reshape(1, -1, hidden.shape[-1])[:, places])[0]
-    chosen = jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0]
-    results = jax.nn.logsumexp(logits, axis=-1) - chosen, logits.argmax(axis=-1) == targets
-    return sharding.constrain(results[0], "everywhere"), sharding.constrain(results[1], "everywhere")
+    states, words = hidden.reshape(1, -1, hidden.shape[-1])[:, places], tagged.plain(targets)
+    logits = model.logits(states)[0]
+    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.take_along_axis(logits, words[:, None], axis=1)[:, 0]
+    losses = (losses[None] + model.surcharge(states, targets[None]))[0]
+    return sharding.constrain(losses, "everywhere"), sharding.constrain(
+        logits.argmax(axis=-1) == words, "everywhere"
+    )

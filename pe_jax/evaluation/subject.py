@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.data.tagging import Tagger
+from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.errors import require
 from pe_jax.kernels.sharded import BATCH
 from pe_jax.models import sharding
@@ -27,6 +28,13 @@ class Subject:
     tokenizer: Tokenizer
     train_length: int
     stop_tokens: tuple[int, ...] = ()  # that end a generation, beside the separator
+    tagger: Tagger | None = None  # for a model that needs a parse
+
+    def with_tags(self, documents: Sequence[Tokens], texts: Sequence[str]) -> Sequence[Tokens]:
+        """The texts' documents, each a separator and its tokens, with tags if the model needs a parse."""
+        if self.tagger is None:
+            return documents
+        return [np.insert(each, 0, self.tokenizer.separator) for each in self.tagger.encode_batch(texts)]
 
     def require_causal(self) -> None:
         require(

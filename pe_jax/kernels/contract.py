@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from pe_jax.encodings.base import Context, Encoding, Layer, Prepared
+from pe_jax.encodings.base import TAGS, Context, Encoding, Layer, Prepared
 from pe_jax.kernels.attention import attention
 
 # No two sizes are equal, so that an axis taken for another shows.
@@ -40,17 +40,22 @@ class _Probe:
         self.run = jax.jit(self._run)
 
     def layer(self, params: tuple, x: Array, positions: Array, carry: Any = None) -> tuple[Layer, Prepared]:
-        x = self.encoding.input(params[0], jnp.asarray(x), positions)
+        chosen = jnp.argmax(x[..., :TAGS], axis=-1)  # so that a token's tag goes where it goes
+        x, tags = self.encoding.tag(
+            params[0], self.encoding.input(params[0], jnp.asarray(x), positions), chosen
+        )
         q, k, v = (jnp.einsum("btw,whd->bthd", x, matrix) for matrix in self.matrices)
-        layer = Layer(x, q, k, v, positions)
-        return layer, self.encoding.prepare(params[1], layer, carry)
+        layer = Layer(x, q, k, v, positions, tags, self.encoding.least_layers)
+        return layer._replace(v=self.encoding.value(params[1], layer)), self.encoding.prepare(
+            params[1], layer, carry
+        )
 
     def attend(self, params: tuple, q: Array, k: Array, v: Array, **options: Any) -> Array:
         fixed: dict[str, Any] = {"encoding": self.encoding, "is_causal": True, "implementation": "reference"}
         return attention(q, k, v, params=params[1], **fixed, **options)
 
     def _run(self, params: tuple, x: Array, positions: Array, segments: Array) -> Array:
-        (_, q, k, v, _), (side, kv_side, _) = self.layer(params, x, positions)
+        (_, q, k, v, *_), (side, kv_side, _) = self.layer(params, x, positions)
         return self.attend(
             params, q, k, v, positions=positions, segment_ids=segments, side=side, kv_side=kv_side
         )

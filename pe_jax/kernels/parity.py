@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from pe_jax.encodings.base import Encoding, Layer
+from pe_jax.encodings.base import TAGS, Encoding, Layer
 from pe_jax.kernels import arguments, dispatch
 from pe_jax.kernels.attention import attention
 
@@ -100,7 +100,8 @@ def example(encoding: Encoding, case: Case) -> tuple[dict[str, Any], dict[str, A
         jax.random.key(0), num_heads=case.heads, head_dim=case.head_dim, model_dim=_MODEL_DIM
     )
     params = encoding.project(jax.tree.map(lambda p: np.asarray(p) + 0.3 * normal(*p.shape), params))
-    layer = Layer(*map(jnp.asarray, (normal(batch, total, _MODEL_DIM), q, k, v, positions)))
+    x = jnp.asarray(normal(batch, total, _MODEL_DIM))
+    layer = Layer(x, *map(jnp.asarray, (q, k, v, positions)), _tags(encoding, x), encoding.least_layers)
     side, kv_side, _ = jax.jit(encoding.prepare)(params, layer)
 
     options = {"encoding": encoding, "is_causal": case.is_causal, "window": case.window}
@@ -120,6 +121,14 @@ def example(encoding: Encoding, case: Case) -> tuple[dict[str, Any], dict[str, A
 
     (q, side), (k, v, kv_side) = sides((q, side), (k, v, kv_side))
     return {"q": q, "k": k, "v": v, "params": params, "side": side, "kv_side": kv_side}, options
+
+
+def _tags(encoding: Encoding, x: Array) -> Any:
+    if not encoding.has("tag"):
+        return None
+    rng, fixed = np.random.default_rng(2), encoding.at_length(x.shape[1])
+    params = jax.tree.map(lambda p: 20 * p, fixed.init_input(jax.random.key(0), model_dim=_MODEL_DIM))
+    return encoding.tag(params, x, jnp.asarray(rng.integers(TAGS, size=x.shape[:2], dtype=np.int32)))[1]
 
 
 @functools.lru_cache(maxsize=8)

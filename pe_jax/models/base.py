@@ -3,7 +3,7 @@
 from typing import Self
 
 from flax import nnx
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_jax.models.blocks import Block
 from pe_jax.models.config import ModelConfig
@@ -29,6 +29,17 @@ class Model(nnx.Module):
     @property
     def transformers(self) -> list[Transformer]:
         return [self.body]
+
+    @property
+    def needs_parse(self) -> bool:
+        """Whether it is to be evaluated on tagged tokens."""
+        return self.body.reads_tags
+
+    def inputs(
+        self, tokens: Int[Array, "B T"], segment_ids: Int[Array, "B T"] | None = None
+    ) -> Int[Array, "B T"]:
+        """What an evaluation gives the body to read."""
+        return tokens
 
     def at_length(self, length: int) -> Self:
         """This model, sharing its weights, with its encodings fixed for sequences of `length` tokens."""

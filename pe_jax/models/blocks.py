@@ -76,7 +76,7 @@ class Attention(nnx.Module):
         # Where only lags matter, array indices give the same ones, and kernels have shortcuts for those.
         positions = None if placement.consecutive and encoding.shift_invariant else placement.positions
         segments = placement.segments(kind.chunk, is_cached=cache is not None)
-        keys, offset = Keys(layer.k, layer.v, kv_side, positions, segments), None
+        keys, offset = Keys(layer.k, encoding.value(params, layer), kv_side, positions, segments), None
         if cache is not None:
             keys, offset, cache = cache.append(keys, carry, kind.window)
         heads = attention(
@@ -114,7 +114,7 @@ class SelfAttention(Projections, Attention):
 
     def layer(self, x: Hidden, placement: Placement) -> Layer:
         q, k, v = self.heads(x)
-        return Layer(x, q, k, v, placement.positions)
+        return Layer(x, q, k, v, placement.positions, placement.tags, placement.layer)
 
 
 class Convolution(nnx.Module):

@@ -32,15 +32,16 @@ class LayerCache(NamedTuple):
 
     @classmethod
     def empty(
-        cls, config: ModelConfig, kind: LayerKind, params: Params, batch: int, capacity: int
+        cls, config: ModelConfig, kind: LayerKind, tags: Any, params: Params, batch: int, capacity: int
     ) -> "LayerCache":
+        """`tags` is `Layer.tags` for one token in each row."""
         slots = min(kind.window - 1, capacity) if kind.window else capacity
         x = jnp.zeros((batch, 1, config.width), config.dtype)
         q, k = (
             jnp.zeros((batch, 1, n, config.head_width), x.dtype) for n in (config.heads, config.num_kv_heads)
         )
         places = jnp.zeros((batch, 1), jnp.int32)
-        _, side, carry = jax.eval_shape(kind.encoding.prepare, params, Layer(x, q, k, k, places))
+        _, side, carry = jax.eval_shape(kind.encoding.prepare, params, Layer(x, q, k, k, places, tags))
         keys = jax.tree.map(
             lambda one: jnp.zeros((batch, slots, *one.shape[2:]), one.dtype), Keys(k, k, side, places, places)
         )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from pe_jax.models.blocks import Block, Hidden
 from pe_jax.models.language import LanguageModel
 from pe_jax.models.pattern import LayerKind
 from pe_jax.models.placement import Placement
-from pe_jax.models.transformer import Transformer
 
 _LOGITS_AT_ONCE = 2**24
 
@@ -64,13 +63,14 @@ class Captured(NamedTuple):
 
 def layers(model: LanguageModel, tokens: Int[np.ndarray, "B T"]) -> Iterator[Captured]:
     """Runs the model on the active mesh. A layer's activations are freed when the caller lets go of them."""
-    body = model.at_length(tokens.shape[1]).body
+    model = model.at_length(tokens.shape[1])
+    body = model.body
     body.check_length(tokens.shape[1])
-    x = _input(body, model.framed(tokens).astype(np.int32))
+    x, tags = _input(model, model.framed(tokens).astype(np.int32))
     for number in range(body.config.layers):
         repeat, place = divmod(number, len(body.pattern))
         kind, before = body.pattern[place], x
-        block, inputs, x = _layer(kind, body.stacks[place], repeat, x)
+        block, inputs, x = _layer(kind, body.stacks[place], repeat, x, tags, number + 1)
         yield Captured(
             number,
             kind,
@@ -83,13 +83,19 @@ def layers(model: LanguageModel, tokens: Int[np.ndarray, "B T"]) -> Iterator[Cap
 
 
 @jax.jit
-def _input(body: Transformer, tokens: Array) -> Hidden:
-    return body.input(tokens, Placement.restarting(tokens))
+def _input(model: LanguageModel, tokens: Array) -> tuple[Hidden, Any]:
+    x, placement = model.body.input(model.inputs(tokens), Placement.restarting(tokens))
+    return x, placement.tags
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _layer(kind: LayerKind, stack: Block, repeat: Array, x: Hidden) -> tuple[Block, Layer, Hidden]:
-    block, placement = jax.tree.map(lambda weight: weight[repeat], stack), Placement.restarting(x)
+def _layer(
+    kind: LayerKind, stack: Block, repeat: Array, x: Hidden, tags: Any, number: Array
+) -> tuple[Block, Layer, Hidden]:
+    block, placement = (
+        jax.tree.map(lambda weight: weight[repeat], stack),
+        Placement.restarting(x)._replace(tags=tags, layer=number),
+    )
     inputs = block.attention.layer(block.attention_norm(block.convolve(x, placement)[0]), placement)
     return block, inputs, block(x, kind, placement, None, None)[0]
 

@@ -103,9 +103,13 @@ class ModelConfig:
         """The Python files that `pattern` imports."""
         return sorted({file for entry, _ in self._layers() for file in parse.files(entry.encoding)})
 
+    @property
+    def reads_tags(self) -> bool:
+        return parse.parse(self._layers()[0][0].encoding).has("tag")
+
     def pattern(self, length: int) -> tuple[LayerKind, ...]:
         """The shortest run of layers that the model repeats, for sequences of `length` tokens."""
-        kinds = tuple(entry.kind(length, window) for entry, window in self._layers())
+        kinds = tuple(entry.kind(length, window, self.causal) for entry, window in self._layers())
         return next(kinds[:n] for n in range(1, self.layers + 1) if kinds[:n] * (self.layers // n) == kinds)
 
     def with_global(self, encoding: str) -> str:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from pe_jax.data import tagged
 from pe_jax.data.tokenizers import Tokens
 from pe_jax.errors import require
 from pe_jax.kernels.sharded import BATCH
@@ -120,36 +121,47 @@ def generate(
     # Prompts are padded on the left, so that all rows write to the same slots and every chunk has one shape.
     chunks = -(-longest // chunk)
     width, batch = longest + -longest % chunks, len(prompts) + -len(prompts) % sharding.ways(*BATCH)
-    padded = np.full((batch, width), -1)
+    padded = np.full((batch, width), -1, np.int32)
     for row, prompt in enumerate(prompts):
         padded[row, width - len(prompt) :] = prompt
     reader = Reader(model.body, batch, width + steps - 1)
-    for part in np.split(padded, chunks, axis=1):
-        hidden = reader.read(np.maximum(part, 0), part >= 0)
+    tokens, is_real = (
+        np.asarray(_inputs(model, np.maximum(padded, 0), (padded >= 0).astype(np.int32))),
+        padded >= 0,
+    )
+    for part in np.split(np.arange(width), chunks):
+        hidden = reader.read(tokens[:, part], is_real[:, part])
 
     results: list[list[int]] = [[] for _ in prompts]
     unfinished = list(range(len(prompts)))
     for step in range(steps):
-        chosen = np.asarray(_next_tokens(model, hidden, sampling, seed, step))
+        following = np.asarray(_next_tokens(model, hidden, sampling, seed, step))
+        chosen = tagged.plain(following[:, 0])
         unfinished = [row for row in unfinished if chosen[row] not in stop_tokens]
         for row in unfinished:
             results[row].append(int(chosen[row]))
         unfinished = [row for row in unfinished if not watch(row, results[row])]
         if not unfinished or step == steps - 1:
             break
-        hidden = reader.read(chosen[:, None])
+        hidden = reader.read(following)
     return results
 
 
 @jax.jit(static_argnums=(1, 2))
 def empty_caches(body: Transformer, batch: int, capacity: int) -> list[LayerCache]:
     """A cache for each place in the pattern, stacked as its weights are."""
-    caches = []
+    caches, token = [], jnp.zeros((batch, 1), jnp.int32)
+    tags = body.input(token, Placement.restarting(token))[1].tags
     for kind, stack in zip(body.pattern, body.stacks, strict=True):
-        empty = functools.partial(LayerCache.empty, body.config, kind, batch=batch, capacity=capacity)
+        empty = functools.partial(LayerCache.empty, body.config, kind, tags, batch=batch, capacity=capacity)
         repeats = body.config.layers // len(body.pattern)
         caches.append(jax.vmap(empty, axis_size=repeats)(stack.attention.encoding.get_value()))
     return list(map(_laid_out, caches))
+
+
+@jax.jit
+def _inputs(model: LanguageModel, tokens: Array, segment_ids: Array) -> Array:
+    return sharding.constrain(model.inputs(tokens, segment_ids), "everywhere")
 
 
 @jax.jit(donate_argnums=1)
@@ -169,6 +181,5 @@ def _laid_out(cache: LayerCache) -> LayerCache:
 def _next_tokens(model: LanguageModel, hidden: Hidden, sampling: Sampling, seed: int, step: int) -> Array:
     key = jax.random.fold_in(jax.random.key(seed), step)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(hidden)))
-    return sharding.constrain(
-        jax.vmap(sampling.choose)(model.logits(hidden[:, -1:])[:, 0], keys), "everywhere"
-    )
+    chosen = jax.vmap(sampling.choose)(model.logits(hidden[:, -1:])[:, 0], keys)
+    return sharding.constrain(model.following(hidden[:, -1:], chosen[:, None]), "everywhere")

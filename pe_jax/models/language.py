@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from pe_jax.data import tagged
 from pe_jax.errors import require
 from pe_jax.kernels.call import MASKED
 from pe_jax.kernels.sharded import BATCH, CONTEXT, TENSOR
@@ -69,7 +70,7 @@ class TokenModel(Model):
                 )
             return jax.nn.logsumexp(logits, axis=-1) - wanted
 
-        (batch, length), targets = targets.shape, targets.astype(jnp.int32)
+        (batch, length), targets = targets.shape, tagged.plain(targets)
         needed = targets.size * len(table) / (_LOGITS_AT_ONCE * sharding.ways(*BATCH, CONTEXT, TENSOR))
         if needed <= 1:
             return of_chunk((hidden, targets))
@@ -125,4 +126,17 @@ class LanguageModel(TokenModel):
     def sequence_losses(self, sequences: Int[Array, "B T+1"]) -> Float[Array, "B T"]:
         """The loss of each token but the first, from inputs of T tokens."""
         tokens, targets = (sharding.constrain(x, "tokens") for x in (sequences[:, :-1], sequences[:, 1:]))
-        return self.losses(self.body(tokens), targets)
+        hidden = self.body(self.inputs(tokens))
+        return self.losses(hidden, targets) + self.surcharge(hidden, targets)
+
+    def objective(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
+        """What training lowers."""
+        return self.losses(hidden, targets)
+
+    def surcharge(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"] | float:
+        """What an evaluation adds to `losses`."""
+        return 0.0
+
+    def following(self, hidden: Hidden, tokens: Int[Array, "B T"]) -> Int[Array, "B T"]:
+        """What the body is to read next, when each token has been chosen after its state."""
+        return tokens

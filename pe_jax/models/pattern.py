@@ -43,11 +43,14 @@ class Entry(NamedTuple):
         terms = "+".join([self.encoding, *(f"{name}({size})" for name, size in self.sizes.items())])
         return terms if self.repeats == 1 else f"{self.repeats}*{terms}"
 
-    def kind(self, length: int, window: int | None) -> LayerKind:
+    def kind(self, length: int, window: int | None, is_causal: bool) -> LayerKind:
         """For sequences of `length` tokens, with `window` unless the entry has its own."""
         window, chunk = self.sizes.get("window", window), self.sizes.get("chunk")
         reach = min(filter(None, (window, chunk)), default=None)
-        return LayerKind(parse.parse(self.encoding).at_length(length), reach, chunk, self.sizes.get("conv"))
+        encoding = parse.parse(self.encoding).at_length(length)
+        return LayerKind(
+            encoding if is_causal else encoding.for_encoder(), reach, chunk, self.sizes.get("conv")
+        )
 
 
 def entries(line: str) -> list[Entry]:

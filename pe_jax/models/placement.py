@@ -12,6 +12,8 @@ class Placement(NamedTuple):
     segment_ids: Int[Array, "B T"] | None
     consecutive: bool  # whether positions rise by one from token to token, within each segment
     source: Any = None  # in a translator, the encoder's states and their segments
+    tags: Any = None  # what an encoding's `tag` hook gave
+    layer: Int[Array, ""] | int = 1  # the one that is running, from 1
 
     @classmethod
     def restarting(cls, like: Array, segment_ids: Int[Array, "B T"] | None = None) -> "Placement":

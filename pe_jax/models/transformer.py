@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from pe_jax.data import tagged
 from pe_jax.encodings.base import Encoding, check_length
-from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.compose import Compose, walk
 from pe_jax.encodings.streams import Streams
 from pe_jax.errors import require
 from pe_jax.models import blocks, cpu, sharding, streams, weights
@@ -39,7 +40,7 @@ class Transformer(nnx.Module):
     """Repeats a pattern of layers, each with its own encoding and window.
 
     `stacks[i]` holds the weights of the pattern's ith layer for all repeats, along a leading axis. The repeats
-    are scanned, so the program does not grow with depth. The first layer's encoding supplies the `input` hook.
+    are scanned, so the program does not grow with depth. The first layer's encoding supplies `input` and `tag`.
     """
 
     def __init__(
@@ -55,8 +56,11 @@ class Transformer(nnx.Module):
         first = self.pattern[0].encoding
         for encoding, *_ in self.pattern:
             require(
-                encoding == first or not encoding.has("input"),
+                encoding == first or not (encoding.has("input") or encoding.has("tag")),
                 f"{encoding} acts on the model's input, so it belongs in the first layer's encoding",
+            )
+            require(
+                encoding.least_layers <= config.layers, f"{encoding} needs more than {config.layers} layers"
             )
             require(config.causal or not encoding.causal_only, f"{encoding} needs model.causal=true")
         block = block or _block(self.pattern)
@@ -94,11 +98,11 @@ class Transformer(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> tuple[Hidden, list[LayerCache]]:
         """The final states, and the caches, stacked as the weights are, with these tokens added."""
-        x = self.input(tokens, placement)
+        x, placement = self.input(tokens, placement)
         x = blocks.dropout(x, self.config.dropout, blocks.fold(key, self.config.layers))
 
         def layer(kind: LayerKind, block: Block, number: Array, cache: Any, x: Hidden) -> tuple[Hidden, Any]:
-            return block(x, kind, placement, cache, blocks.fold(key, number))
+            return block(x, kind, placement._replace(layer=number + 1), cache, blocks.fold(key, number))
 
         def repeat(x: Hidden, layers: tuple[list[Block], Array, list[Any]]) -> tuple[Hidden, list[Any]]:
             after = []
@@ -114,11 +118,20 @@ class Transformer(nnx.Module):
         x, after = jax.lax.scan(repeat, x, layers, unroll=cpu.unrolls(self.config.layers))
         return self.norm(x), after
 
-    def input(self, tokens: Int[Array, "B T"], placement: Placement) -> Hidden:
-        """What the first layer reads."""
+    def input(self, tokens: Int[Array, "B T"], placement: Placement) -> tuple[Hidden, Placement]:
+        """What the first layer reads, and the placement with what the layers are to know of the tags."""
+        encoding, params = self.pattern[0].encoding, self.encoding.get_value()
+        x = encoding.input(params, self.embedded(tokens), placement.positions)
+        x, tags = encoding.tag(params, x, tagged.tags(tokens))
+        return x, placement._replace(tags=tags)
+
+    def embedded(self, tokens: Int[Array, "B T"]) -> Hidden:
         table = sharding.constrain(self.embed.embedding[...].astype(self.config.dtype), "vocabulary")
-        x = sharding.constrain(table.at[tokens].get(mode="fill"), "residual")
-        return self.pattern[0].encoding.input(self.encoding.get_value(), x, placement.positions)
+        return sharding.constrain(table.at[tagged.plain(tokens)].get(mode="fill"), "residual")
+
+    @property
+    def reads_tags(self) -> bool:
+        return self.pattern[0].encoding.has("tag")
 
     @property
     def width(self) -> int:
@@ -177,7 +190,7 @@ def embedding(config: ModelConfig, vocab_size: int, key: PRNGKeyArray, width: in
 
 
 def _block(pattern: tuple[LayerKind, ...]) -> type[Block]:
-    found = {BLOCKS.get(type(part), Block) for kind in pattern for part in kind.parts}
+    found = {BLOCKS.get(type(part), Block) for kind in pattern for part, _ in walk(kind.encoding)}
     is_uniform = found == {Block} or len({kind.encoding for kind in pattern}) == len(found) == 1
     require(
         is_uniform, "an encoding with a block of its own, such as streams, must be alone and in every layer"

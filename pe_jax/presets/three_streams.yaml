@@ -1,7 +1,8 @@
 # The three-stream encoder beside the three entangled baselines, for a CPU. Set data.path.
-task: {name: masked, rate: 0.2, mask_all: true}
+# A table of positions takes some 2,000 steps to be of any use, so far fewer will not do.
+task: {name: masked, rate: 0.3, mask_all: true}
 model: {causal: false, layers: 3, width: 64, heads: 4, mlp: swiglu, mlp_width: 192, tie_embeddings: false, init_scale: 0.08}
-train: {steps: 6000, batch_size: 16, length: 64, learning_rate: 3e-3, warmup_steps: 200, checkpoint_every: 1000}
-eval: {every: 2000, lengths: [64]}
+train: {steps: 5000, batch_size: 16, length: 64, learning_rate: 2e-3, warmup_steps: 200, checkpoint_every: 1000}
+eval: {lengths: [64], tokens: 4k}
 sweep:
   model.encoding: [streams(width=16), learned, t5, rope]

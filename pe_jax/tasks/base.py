@@ -51,6 +51,11 @@ class Task(abc.ABC):
     def vocab_size(self) -> int:
         return prepare.vocab_size(self.data)
 
+    @property
+    def has_tags(self) -> bool:
+        """Whether examples have tagged tokens."""
+        return self.dataset.syntax is not None
+
     def held_out(self, path: str, tokenizer: Tokenizer) -> Split:
         """All that is at `path`, as tokens to evaluate this task's model on."""
         config = DataConfig(path, text_field=self.data.text_field)

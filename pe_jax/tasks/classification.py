@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from pe_jax.data import cache, labelled, prepare, tables
+from pe_jax.data import cache, labelled, parsers, prepare, tables, tagged, tagging
 from pe_jax.data.dataset import Dataset, Writer
 from pe_jax.data.labelled import Item, Layout
 from pe_jax.data.tokenizers import Tokenizer
@@ -59,7 +59,6 @@ class Classify(Task):
 
     Config: ClassVar[type[TaskConfig]] = ClassifyConfig
     evaluations = ("classification",)
-    _has_warned = False
 
     def find_dataset(self) -> Dataset:
         data, layout = self.data, self.config.layout
@@ -83,13 +82,17 @@ class Classify(Task):
         identity, tokenizer = prepare.tokenizer_for(
             data, lambda: (t for item in splits()["train"] for t in item.texts)
         )
-        recipe, write = (
-            (layout, data.hold_out_every, identity),
-            lambda *arguments: _write(splits(), *arguments),
+        parser = parsers.find(data.parser) if data.parser else None
+        recipe = layout, data.hold_out_every, identity, parser and parser.recipe
+        columns = {"labels": "<f4"} | (tagging.COLUMN if parser else {})
+
+        def write(writer: Writer, made: Tokenizer) -> None:
+            _write(splits(), writer, made, tagging.Tagger(made, parser) if parser else None)
+
+        found = cache.get(
+            data.cache_dir, data.path, list(files.values()), recipe, tokenizer, write, **columns
         )
-        return cache.get(
-            data.cache_dir, data.path, list(files.values()), recipe, tokenizer, write, labels="<f4"
-        )
+        return tagging.control(found, data.tags, data.cache_dir)
 
     def too_long(self, split: str) -> int:
         """How many of the split's items lose tokens, to fit."""
@@ -99,15 +102,18 @@ class Classify(Task):
         return int((np.diff(self.dataset.splits[split].offsets) >= self.length).sum())
 
     def size(self, split: str) -> int:
-        count = len(self.dataset.splits[split])
-        if split == "train" and (cut := self.too_long(split)) and not self._has_warned:
+        return self._training_items if split == "train" else len(self.dataset.splits[split])
+
+    @functools.cached_property
+    def _training_items(self) -> int:
+        count = len(self.dataset.splits["train"])
+        if cut := self.too_long("train"):
             log.warning("%d of %d training items are cut to train.length=%d.", cut, count, self.length)
-            self._has_warned = True
         return count
 
     def example(self, split: str, index: int, key: np.random.Generator | None = None) -> Example:
         """A pair that is too long loses the end of its longer text first."""
-        own, separator = self.dataset.splits[split], self.dataset.tokenizer.separator
+        own, separator = self.dataset.splits[split].tagged(), self.dataset.tokenizer.separator
         record = own.record(index)
         texts = np.split(record, np.flatnonzero(record == separator)[1:])  # each after its separator
         room = self.length - 1
@@ -145,12 +151,18 @@ class Glue(Classify):
     Config = GlueConfig
 
 
-def _write(splits: dict[str, list[Item]], writer: Writer, tokenizer: Tokenizer) -> None:
+def _write(
+    splits: dict[str, list[Item]], writer: Writer, tokenizer: Tokenizer, tagger: tagging.Tagger | None
+) -> None:
+    texts = [text for items in splits.values() for item in items for text in item.texts]
+    encoded = iter((tagger or tokenizer).encode_batch(texts))
     for split, items in splits.items():
-        encoded = iter(tokenizer.encode_batch([text for item in items for text in item.texts]))
         for item in items:
             tokens = np.concatenate(
                 [part for _ in item.texts for part in ([tokenizer.separator], next(encoded))]
             )
+            labels = np.full(len(tokens), item.label)
             writer.start_record(split)
-            writer.extend_record(split, tokens=tokens, labels=np.full(len(tokens), item.label))
+            writer.extend_record(split, tokens=tagged.plain(tokens), tags=tagged.tags(tokens), labels=labels)
+    if tagger:
+        tagger.describe(writer)

@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from pe_jax.errors import require
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.tagged import TaggedDecoder
 from pe_jax.tasks.base import Batch, Example, Task, TaskConfig
 
 
@@ -40,11 +41,11 @@ class Language(Task):
     def window(self, split: str, index: int, key: np.random.Generator) -> np.ndarray:
         """An example's inputs, and its last target."""
         start = index * self.length
-        return np.array(self.dataset.splits[split].tokens[start : start + self.length + 1], np.int32)
+        return np.array(self.dataset.splits[split].tagged().tokens[start : start + self.length + 1], np.int32)
 
     def random_window(self, split: str, index: int, key: np.random.Generator) -> np.ndarray:
         """As `window`, but from anywhere up to the start of the next."""
-        tokens = self.dataset.splits[split].tokens
+        tokens = self.dataset.splits[split].tagged().tokens
         start = min(index * self.length + int(key.integers(self.length)), len(tokens) - self.length - 1)
         return np.array(tokens[start : start + self.length + 1], np.int32)
 
@@ -64,8 +65,10 @@ class Language(Task):
         return dict.fromkeys(names, jax.ShapeDtypeStruct((self.length,), jnp.int32))
 
     def model(self, config: ModelConfig, key: PRNGKeyArray) -> LanguageModel:
-        return LanguageModel(config, self.vocab_size, self.length, key)
+        return (TaggedDecoder if config.reads_tags else LanguageModel)(
+            config, self.vocab_size, self.length, key
+        )
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
         hidden = model.body(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)
-        return model.losses(hidden, batch["targets"]).sum(), jnp.float32(batch["targets"].size)
+        return model.objective(hidden, batch["targets"]).sum(), jnp.float32(batch["targets"].size)

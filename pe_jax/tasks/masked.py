@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from pe_jax.data import tagged
 from pe_jax.errors import require
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.masked import MaskedModel
 from pe_jax.models.placement import Placement
+from pe_jax.models.tagged import TaggedEncoder
 from pe_jax.models.transformer import Specials
 from pe_jax.tasks.base import Batch, Example
 from pe_jax.tasks.language import Language, LanguageConfig
@@ -29,7 +31,10 @@ class MaskedConfig(LanguageConfig):
 
 
 class Masked(Language):
-    """An example is one sequence or several, each between the special tokens, and each on its own."""
+    """An example is one sequence or several, each between the special tokens, and each on its own.
+
+    A target loses its tag in the input, even where its token is kept.
+    """
 
     Config = MaskedConfig
 
@@ -47,9 +52,11 @@ class Masked(Language):
                 targets[span], segment_ids[span] = [specials.first, *piece[: size - 2], specials.last], number
                 positions[span] = np.arange(size) + self.config.shift * key.integers(self.length - size + 1)
 
-        is_text = (segment_ids > 0) & (targets < self.vocab_size)
+        is_text = (segment_ids > 0) & (tagged.plain(targets) < self.vocab_size)
         is_target, lot = is_text & (key.random(self.length) < self.config.rate), key.random(self.length)
-        corrupted = np.where(lot < 0.1, key.integers(self.vocab_size, size=self.length), targets)
+        corrupted = np.where(
+            lot < 0.1, key.integers(self.vocab_size, size=self.length), tagged.plain(targets)
+        )
         hidden = np.where(self.config.mask_all | (lot >= 0.2), specials.mask, corrupted)
         return {
             "tokens": np.where(is_target, hidden, targets).astype(np.int32),
@@ -66,13 +73,15 @@ class Masked(Language):
         return {name: jax.ShapeDtypeStruct((self.length,), dtype) for name, dtype in dtypes.items()}
 
     def model(self, config: ModelConfig, key: PRNGKeyArray) -> MaskedModel:
-        return MaskedModel(config, self.vocab_size, self.length, key)
+        return (TaggedEncoder if config.reads_tags else MaskedModel)(
+            config, self.vocab_size, self.length, key
+        )
 
     def loss(self, model: MaskedModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:  # type: ignore[override]
         model.body.check_length(self.length)
         placement = Placement(batch["positions"], batch["segment_ids"], consecutive=True)
         hidden, _ = model.body.run(batch["tokens"], placement, key=key)
-        return (model.losses(hidden, batch["targets"]) * batch["weights"]).sum(), batch["weights"].sum()
+        return (model.objective(hidden, batch["targets"]) * batch["weights"]).sum(), batch["weights"].sum()
 
     def window(self, split: str, index: int, key: np.random.Generator) -> np.ndarray:
         """It starts at random, since the special tokens push its end out of the example."""

@@ -18,6 +18,7 @@ from pe_jax.data.tokenizers import Symbols, Tokenizer, Tokens
 from pe_jax.errors import UserError, require, require_positive
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.placement import Placement
 from pe_jax.tasks.base import Batch, Example, TaskConfig
 from pe_jax.tasks.symbolic import Symbolic
 
@@ -140,7 +141,9 @@ class Problems(Symbolic):
         return max(self.length, self.most_tokens(self.config.longest))
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
-        hidden = model.body(batch["tokens"], segment_ids=batch["segment_ids"], key=key)
+        model.body.check_length(self.most_tokens(self.config.max_length))  # a row has several
+        placement = Placement.restarting(batch["tokens"], batch["segment_ids"])
+        hidden, _ = model.body.run(batch["tokens"], placement, key=key)
         losses = model.losses(hidden, batch["targets"])
         return (losses * batch["weights"]).sum(), batch["weights"].sum()
 

@@ -34,6 +34,7 @@ class Retrieval(Language):
 
     Config = RetrievalConfig
     evaluations = ("length", "retrieval")
+    has_tags = False  # its problems have no parse
 
     def size(self, split: str) -> int:
         for kind in self.config.kinds:  # raises before training if one cannot fit

@@ -21,7 +21,12 @@ from pe_jax.tasks.language import Language
 class Symbolic(Task):
     """A task with a vocabulary of its own."""
 
-    unused_keys: ClassVar[tuple[str, ...]] = ("validation_path", "text_field")  # of the `data` section
+    unused_keys: ClassVar[tuple[str, ...]] = (
+        "validation_path",
+        "text_field",
+        "parser",
+        "tags",
+    )  # of the `data` section
 
     def __init__(self, config: Any, data: DataConfig, length: int) -> None:
         super().__init__(config, data, length)

@@ -45,7 +45,7 @@ class Translation(Task):
 
     def find_dataset(self) -> Dataset:
         data = self.data
-        data.require_unset("task=translation reads plain lines", "text_field")
+        data.require_unset("task=translation reads plain lines", "text_field", "parser", "tags")
         if data.path is None:
             raise UserError(
                 f"task=translation needs data.path, such as corpus/train for corpus/train.{self.config.source}"

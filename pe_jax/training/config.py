@@ -87,7 +87,7 @@ class Config:
 # Keys, and sections, that may change when a run resumes. Where the data lies may; what it is may not.
 _FREE_ON_RESUME = (
     *("run_dir", "eval", "mesh", "model.remat", "model.attention"),
-    *("data.path", "data.validation_path", "data.cache_dir", "data.tokenizer"),
+    *("data.path", "data.validation_path", "data.cache_dir", "data.tokenizer", "data.parser"),
     *("train.steps", "train.accumulate", "train.log_every", "train.tensorboard", "train.profile"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.keep_every"),
 )

@@ -21,7 +21,7 @@ from pe_jax.training.config import Config, flatten, is_free_on_resume
 
 PRESETS = Path(__file__).parent.parent / "presets"
 
-_PATH_KEYS = ("run_dir", "init_from", "data.path", "data.validation_path", "data.cache_dir")
+_PATH_KEYS = ("run_dir", "init_from", "data.path", "data.validation_path", "data.cache_dir", "data.parser")
 
 
 class Experiment(NamedTuple):
@@ -135,6 +135,8 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
         same_task = str(settings.get("task.name", theirs["task.name"])).lower() == theirs["task.name"]
         kept = {"model": True, "task": same_task, "data": storage.absolute(path) == theirs["data.path"]}
         inherited = {k: x for k, x in theirs.items() if k == "train.length" or kept.get(k.partition(".")[0])}
+        if not (model := build(theirs).model).code_files and model.reads_tags:
+            inherited |= {key: theirs[key] for key in ("data.parser", "data.tags")}
         inherited |= {
             "data.tokenizer": storage.absolute(name),
             "data.vocab_size": None,
@@ -145,8 +147,8 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
             f"{name} has its encoding in a Python file: name that in model.encoding to run it",
         )
     corpus = (inherited | settings).get("data.path")
-    if isinstance(corpus, str) and dataset.exists(storage.path(corpus)):  # which brings its own tokenizer
-        del inherited["data.tokenizer"]
+    if isinstance(corpus, str) and dataset.exists(storage.path(corpus)):  # which has its own tokens and tags
+        inherited = {key: x for key, x in inherited.items() if key not in ("data.tokenizer", "data.parser")}
     return inherited | settings
 
 
@@ -183,7 +185,9 @@ def _choices(key: str, choices: Any) -> list[Any]:
 
 
 def _names_a_run(key: str) -> bool:
-    return key in ("data.path", "data.tokenizer") or not (is_free_on_resume(key) or _is_sweep(key))
+    return key in ("data.path", "data.tokenizer", "data.parser") or not (
+        is_free_on_resume(key) or _is_sweep(key)
+    )
 
 
 def _label(settings: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ import jax
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.errors import RunError, optional
+from pe_jax.errors import RunError, optional, require
 from pe_jax.evaluation import schedule
 from pe_jax.models import sharding
 from pe_jax.training import batches, checkpoints, hosts, preflight, run, warm_start
@@ -44,6 +44,11 @@ class Trainer:
             if hosts.is_leader():
                 task.size("train")
         task.size("train")
+        require(
+            task.has_tags or not config.model.reads_tags,
+            f"model.encoding={config.model.encoding} reads tags, and this task's data has none: "
+            "use task=language, masked, classify or glue, with data.parser or CoNLL-U",
+        )
         self.config = run.resolve(config, task.dataset)
         run.check_available(self.config, task.dataset)
         self._first_state = warm_start.plan(self.program)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import platform
 from collections.abc import Iterator
@@ -9,10 +10,11 @@ from typing import Any
 
 import jax
 from etils import epath
+from flax import nnx
 from jax.sharding import Mesh
 
 from pe_jax import __version__, storage
-from pe_jax.data import tokenizers
+from pe_jax.data import parsers, tokenizers
 from pe_jax.data.dataset import Dataset
 from pe_jax.errors import UserError, require
 from pe_jax.models import public, sharding, weights
@@ -65,6 +67,23 @@ class Run:
             ) from None
         return found
 
+    def parser(self, name: str | None = None) -> parsers.Parser | None:
+        """The parser that made the run's tags, found at `name` if that is given. None if it left only its trees."""
+        known = self.manifest["data"]["syntax"]
+        if (name := name or self.config.data.parser or known["parser"]) is None:
+            return None
+        try:
+            found = parsers.find(name)
+        except UserError as error:
+            raise UserError(
+                f"{self.folder} needs its parser: {error}. Say where it is with --parser"
+            ) from None
+        require(
+            found.identity == known["identity"],
+            f"{self.folder} was trained on the parses of {known['identity']}, and {name} is {found.identity}",
+        )
+        return found
+
     def abstract_model(self, *, trust_code: bool = False) -> Any:
         """The model, with shapes in place of its weights, and with attention left to suit this machine."""
         files = ", ".join(self.config.model.code_files)
@@ -72,6 +91,10 @@ class Run:
             trust_code or not files,
             f"{self.folder} has its encoding in {files}; pass --trust-code to run that",
         )
+        return nnx.clone(self._traced)
+
+    @functools.cached_property
+    def _traced(self) -> Any:
         task, config = self.config.make_task(), dataclasses.replace(self.config.model, attention=None)
         return jax.eval_shape(lambda: task.model(config, jax.random.key(0)))
 
@@ -104,6 +127,8 @@ def resolve(config: Config, dataset: Dataset) -> Config:
     }
     if config.data.tokenizer != "sentencepiece" and storage.path(config.data.tokenizer).exists():
         paths["tokenizer"] = storage.absolute(config.data.tokenizer)
+    if config.data.parser is not None and not parsers.is_package(config.data.parser):
+        paths["parser"] = storage.absolute(config.data.parser)
     data = dataclasses.replace(config.data, **paths, vocab_size=dataset.tokenizer.vocab_size)
     is_named = config.init_from is None or config.init_from.startswith(public.PREFIX)
     init_from = config.init_from if is_named else storage.absolute(config.init_from)
@@ -129,7 +154,7 @@ def check_available(config: Config, dataset: Dataset) -> None:
         if old.get(key) != value and not is_free_on_resume(key)
     ]
     if not changes and run.manifest["data"]["hash"] != dataset.hash:
-        changes.append("the corpus or the tokenizer has changed")
+        changes.append("the corpus, the tokenizer or the parser has changed")
     require(not changes, f"{folder} holds a different run: {'; '.join(changes)}. {advice}")
     last = max(checkpoints.steps(folder / CHECKPOINTS), default=0)
     require(last <= config.train.steps, f"{folder} is at step {last}, past train.steps={config.train.steps}")
@@ -158,7 +183,11 @@ def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[s
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     manifest = {
         "format": FORMAT,
-        "data": {"hash": dataset.hash, "prepared": storage.absolute(str(dataset.folder))},
+        "data": {
+            "hash": dataset.hash,
+            "prepared": storage.absolute(str(dataset.folder)),
+            "syntax": dataset.syntax,
+        },
         "versions": {"pe_jax": __version__, "python": platform.python_version(), **versions},
         **facts,
     }

@@ -1,6 +1,7 @@
 """From the name of a trained model, whether a run of ours or a public one, to the model and its text."""
 
 import abc
+import functools
 import os
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import jax
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import prepare
+from pe_jax.data import prepare, tagging
 from pe_jax.data.dataset import Split
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.encodings import parse, rope
@@ -17,6 +18,7 @@ from pe_jax.errors import UserError, require
 from pe_jax.evaluation.subject import Subject
 from pe_jax.models import public, sharding, weights
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.tagged import MODES, TaggedDecoder
 from pe_jax.tasks.base import Task
 from pe_jax.training import checkpoints, run
 
@@ -52,6 +54,18 @@ class Source(abc.ABC):
         require(path is not None, f"{self.name} has no held-out text of its own: give some with --data")
         return prepare.prepare_held_out(prepare.DataConfig(path), self.tokenizer()).splits["validation"]
 
+    def parsed(self, path: str | None, split: str = "validation") -> Split:
+        """As `held_out`, with tagged tokens."""
+        raise UserError(f"{self.name} has no parser")
+
+    def tagger(self) -> tagging.Tagger:
+        """What tags other text as the training data was."""
+        raise UserError(f"{self.name} has no parser")
+
+    def text(self, path: str | None, split: str = "validation") -> Split:
+        """The held-out text as the model is to read it."""
+        return (self.parsed if self.abstract_model().needs_parse else self.held_out)(path, split)
+
     def filler(self, path: str | None) -> Tokens | None:
         """Text to hide a needle in, if there is any."""
         return None if path is None and self.folder is None else self.held_out(path).tokens
@@ -60,12 +74,13 @@ class Source(abc.ABC):
         """The model on the active mesh, or else on every device."""
         mesh = jax.sharding.get_mesh()
         model = self.model(sharding.make_mesh(sharding.MeshConfig()) if mesh.empty else mesh)
-        return Subject(self.name, model, self.tokenizer(), self.train_length, self.stop_tokens)
+        tagger = self.tagger() if model.needs_parse else None
+        return Subject(self.name, model, self.tokenizer(), self.train_length, self.stop_tokens, tagger)
 
 
 class _Trained(Source):
-    def __init__(self, folder: epath.Path, trust_code: bool) -> None:
-        self._run, self._trust_code = run.Run(folder), trust_code
+    def __init__(self, folder: epath.Path, trust_code: bool, parser: str | None) -> None:
+        self._run, self._trust_code, self._parser = run.Run(folder), trust_code, parser
         self.name, self.folder, self.train_length = os.fspath(folder), folder, self._run.config.train.length
         self.code_files, self.seed = self._run.config.model.code_files, self._run.config.seed
         self.step = max(checkpoints.steps(folder / run.CHECKPOINTS), default=None)
@@ -84,11 +99,35 @@ class _Trained(Source):
 
     def held_out(self, path: str | None, split: str = "validation") -> Split:
         """The run's own `split`, if `path` is None or its training corpus."""
-        if path is not None and storage.absolute(path) != self._run.config.data.path:
+        if path is not None and not self._is_own(path):
             return self.task().held_out(path, self.tokenizer())
         splits = self._run.dataset().splits
         require(split in splits, f"the data of {self.name} has no {split} split")
         return splits[split]
+
+    def parsed(self, path: str | None, split: str = "validation") -> Split:
+        if self._is_own(path):
+            return self.held_out(None, split).tagged()
+        tagger, field = self.tagger(), self._run.config.data.text_field
+        config = prepare.DataConfig(path, text_field=field, parser=tagger.parser and tagger.parser.name)
+        found = prepare.prepare_held_out(config, tagger.tokenizer)
+        identity = self._run.manifest["data"]["syntax"]["identity"]
+        require(
+            found.syntax and found.syntax["identity"] == identity,
+            f"{self.name} needs the parses of {identity}, and {path} does not have them",
+        )
+        return tagging.control(found, tagger.form, None).splits["validation"].tagged()
+
+    def tagger(self) -> tagging.Tagger:
+        return _tagger(
+            self.tokenizer(), self._run.parser(self._parser), self._run.manifest["data"]["syntax"]["tags"]
+        )
+
+    def _is_own(self, path: str | None) -> bool:
+        return path is None or storage.absolute(path) == self._run.config.data.path
+
+
+_tagger = functools.lru_cache(maxsize=2)(tagging.Tagger)  # so that a sweep's runs share its parses
 
 
 class _Public(Source):
@@ -126,18 +165,38 @@ class _Variant(Source):
     def held_out(self, path: str | None, split: str = "validation") -> Split:
         return self._source.held_out(path, split)
 
+    def parsed(self, path: str | None, split: str = "validation") -> Split:
+        return self._source.parsed(path, split)
 
-class Scaled(_Variant):
-    """With a scaling in each RoPE, such as "yarn(factor=4)", or on the logits of each global layer."""
-
-    def changes_model(self) -> bool:
-        return self.abstract_model().body.pattern != self._source.abstract_model().body.pattern
+    def tagger(self) -> tagging.Tagger:
+        return self._source.tagger()
 
     def abstract_model(self) -> LanguageModel:
         return self._apply(self._source.abstract_model())
 
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
         return self._apply(self._source.model(mesh))
+
+    def _apply(self, model: LanguageModel) -> LanguageModel:
+        return model
+
+
+class Scoring(_Variant):
+    """A model that reads tags, in one of the ways to score it."""
+
+    def __init__(self, source: Source, mode: str) -> None:
+        super().__init__(source, MODES[mode])
+        self._mode = mode
+
+    def _apply(self, model: LanguageModel) -> LanguageModel:
+        return model.in_mode(self._mode) if isinstance(model, TaggedDecoder) else model
+
+
+class Scaled(_Variant):
+    """With a scaling in each RoPE, such as "yarn(factor=4)", or on the logits of each global layer."""
+
+    def changes_model(self) -> bool:
+        return self.abstract_model().body.pattern != self._source.abstract_model().body.pattern
 
     def _apply(self, model: LanguageModel) -> LanguageModel:
         change = parse.adaptation(self.variant or "none", self.train_length)
@@ -157,9 +216,6 @@ class Untrained(_Variant):
     def __init__(self, source: Source) -> None:
         super().__init__(source, "untrained")
 
-    def abstract_model(self) -> LanguageModel:
-        return self._source.abstract_model()
-
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
         like = self.abstract_model()
         structure, shapes = weights.split(like)
@@ -173,14 +229,14 @@ class Untrained(_Variant):
         return structure.merge(jax.jit(new, out_shardings=shardings)())
 
 
-def find(name: str, *, trust_code: bool = False) -> list[Source]:
+def find(name: str, *, trust_code: bool = False, parser: str | None = None) -> list[Source]:
     """What `name` stands for: `hf:NAME`, a folder in Hugging Face's format, a run, or a sweep's runs.
 
-    `trust_code` allows importing the file that a run names as its encoding.
+    `trust_code` allows importing the file that a run names as its encoding. `parser` says where its parser is.
     """
     if public.is_public(name):
         return [_Public(name)]
-    return [_Trained(folder, trust_code) for folder in run.find(name)]
+    return [_Trained(folder, trust_code, parser) for folder in run.find(name)]
 
 
 def one(name: str, *, trust_code: bool = False) -> Source:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.compose import Composite
 from pe_jax.errors import require
 from pe_jax.models import weights
 from pe_jax.training import sources
@@ -89,7 +89,7 @@ def _places(model: Any) -> Places:
     def by_class(name: str, layer: int) -> str:
         before, found, rest = name.partition("encoding.")
         encoding = pattern[layer % len(pattern)].encoding
-        while found and isinstance(encoding, Compose):
+        while found and isinstance(encoding, Composite) and rest[0].isdigit():
             number, _, rest = rest.partition(".")
             encoding = encoding.parts[int(number)]
         return f"{before}{found}{type(encoding).__name__}.{rest}" if found else name

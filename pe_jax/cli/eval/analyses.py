@@ -34,7 +34,7 @@ def measure(
         chosen = {}
         for source in models:
             check(source.name, source.abstract_model())
-            split = source.held_out(arguments.data)
+            split = source.text(arguments.data)
             length = length_for(source, arguments, samples.usual(split))
             chosen[source] = samples.choose(split, length, arguments.sequences)
         subjects.measure(

@@ -18,6 +18,7 @@ VIEW = subjects.View(
 
 def configure(parser: argparse.ArgumentParser) -> None:
     subjects.configure(parser)
+    subjects.add_tags(parser, "causal", "conditional")
     parser.add_argument(
         "--data", metavar="PATH", required=True, help="BLiMP's folder of .jsonl files, or one"
     )

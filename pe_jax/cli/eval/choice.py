@@ -29,6 +29,7 @@ VIEW = subjects.View(
 
 def configure(parser: argparse.ArgumentParser) -> None:
     subjects.configure(parser)
+    subjects.add_tags(parser, "causal")
     parser.add_argument(
         "--data", metavar="PATH", required=True, help="a published file, or a folder or glob of them"
     )

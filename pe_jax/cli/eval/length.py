@@ -34,6 +34,7 @@ VIEW = subjects.View(
 
 def configure(parser: argparse.ArgumentParser) -> None:
     subjects.configure(parser)
+    subjects.add_tags(parser, "causal")
     parser.add_argument("--data", metavar="PATH", help="text to score (default: each run's validation split)")
     parser.add_argument("--lengths", help="such as 128,1k,8k (default: 1, 2, 4 and 10 x the training length)")
     parser.add_argument(
@@ -47,7 +48,7 @@ def main(arguments: argparse.Namespace) -> None:
     with subjects.opened(arguments) as models:
         # The shortest training length sets the targets, so that all runs are scored on the same ones.
         train_length = min(source.train_length for source in models)
-        splits = {source: source.held_out(arguments.data) for source in models}
+        splits = {source: source.text(arguments.data) for source in models}
         lengths = length.choose_lengths(
             asked, train_length, [source.abstract_model() for source in models], list(splits.values())
         )

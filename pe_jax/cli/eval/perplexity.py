@@ -31,6 +31,7 @@ VIEW = subjects.View(
 
 def configure(parser: argparse.ArgumentParser) -> None:
     subjects.configure(parser)
+    subjects.add_tags(parser, "causal", "conditional", "joint")
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--data", metavar="PATH", help="text to score (default: each run's validation split)")
     text.add_argument("--split", choices=("validation", "test"), help="of each run's own data")
@@ -45,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     split = arguments.split or "validation"
     with subjects.opened(arguments) as models:
-        splits = {source: source.held_out(arguments.data, split) for source in models}
+        splits = {source: source.text(arguments.data, split) for source in models}
         lengths = {source: arguments.length or source.train_length for source in models}
         for source, length in lengths.items():
             source.abstract_model().at_length(length).body.check_length(length)

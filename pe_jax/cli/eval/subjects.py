@@ -18,13 +18,14 @@ from pe_jax.cli import common
 from pe_jax.console import stderr
 from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
-from pe_jax.errors import require
+from pe_jax.errors import require, require_choice
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.report.tables import Summary
 from pe_jax.evaluation.subject import Progress, Rows, Subject
 from pe_jax.models import public, sharding
 from pe_jax.models.base import Model
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.tagged import MODES
 from pe_jax.training import hosts, run, sources
 from pe_jax.training.sources import Source
 
@@ -35,6 +36,9 @@ _SHARED = (
     "runs",
     "scaling",
     "untrained",
+    "tags",
+    "default_tags",
+    "parser",
     "multiple",
     "plot",
     "mesh",
@@ -89,6 +93,9 @@ def configure(parser: argparse.ArgumentParser, *, needs_runs: bool = True) -> No
     parser.add_argument(
         "--plot", metavar="FILE", help="a .png, .pdf or .svg (default: in the runs' directory)"
     )
+    parser.add_argument(
+        "--parser", help="for a model that reads tags: its parser, if it has moved, or CoNLL-U"
+    )
     add_model_options(parser, "scalings of RoPE or of the logits to try, such as 'none,yarn(factor=4),swan'")
     common.add_json(parser)
 
@@ -105,6 +112,12 @@ def add_model_options(parser: argparse.ArgumentParser, scaling_help: str) -> Non
 
 def add_limit(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("--limit", action=Count, metavar="N", help=f"score only the first N {what}")
+
+
+def add_tags(parser: argparse.ArgumentParser, *default: str) -> None:
+    meaning = f"how to score a decoder that reads tags: {', '.join(MODES)} (default: {','.join(default)})"
+    parser.add_argument("--tags", metavar="MODE,...", help=meaning)
+    parser.set_defaults(default_tags=default)
 
 
 def add_context(parser: argparse.ArgumentParser) -> None:
@@ -129,7 +142,8 @@ def opened(arguments: argparse.Namespace, kind: type[Model] = LanguageModel) -> 
     sizes = [item.partition("=") for item in values.split(arguments.mesh)] if arguments.mesh else []
     require(all(equals for _, equals, _ in sizes), f"write --mesh as AXIS=N,..., not {arguments.mesh!r}")
     mesh = values.build(sharding.MeshConfig, {axis: size for axis, _, size in sizes}, "mesh.")
-    found = [each for name in arguments.runs for each in sources.find(name, trust_code=arguments.trust_code)]
+    options = {"trust_code": arguments.trust_code, "parser": getattr(arguments, "parser", None)}
+    found = [each for name in arguments.runs for each in sources.find(name, **options)]
     common.connect(arguments)
     with jax.set_mesh(sharding.make_mesh(mesh)):
         for source in found:
@@ -138,7 +152,7 @@ def opened(arguments: argparse.Namespace, kind: type[Model] = LanguageModel) -> 
                 isinstance(model, kind),
                 f"{source.name} is {model.description}, and this needs {kind.description}",
             )
-        models = _with_scalings(found, values.split(arguments.scaling))
+        models = _in_modes(_with_scalings(found, values.split(arguments.scaling)), arguments)
         controls = (
             [sources.Untrained(each) for each in models] if getattr(arguments, "untrained", False) else []
         )
@@ -202,6 +216,31 @@ def _with_scalings(found: Sequence[Source], scalings: Sequence[str]) -> list[Sou
                 log.info("--scaling %s does not change %s, which is taken as it is.", text, source.name)
             variants.setdefault((variant if differs else source).name, variant if differs else source)
     return list(variants.values())
+
+
+def _in_modes(models: list[Source], arguments: argparse.Namespace) -> list[Source]:
+    """Each model that reads tags in each way to score it, which its name then says."""
+    readers = [source for source in models if source.abstract_model().body.reads_tags]
+    for option in ("tags", "parser"):
+        require(
+            readers or not getattr(arguments, option, None), f"--{option} cannot apply: no model reads tags"
+        )
+    if not hasattr(arguments, "tags"):
+        return models
+    modes = dict.fromkeys(values.split(arguments.tags.lower()) if arguments.tags else arguments.default_tags)
+    for mode in modes:
+        require_choice("--tags", mode, MODES)
+
+    def variants(source: Source) -> list[Source]:
+        if source.abstract_model().is_causal:
+            return [sources.Scoring(source, mode) for mode in modes]
+        require(
+            "conditional" in modes or not arguments.tags,
+            f"{source.name} is an encoder: it is only conditional",
+        )
+        return [sources.Scoring(source, "conditional")]
+
+    return [each for source in models for each in (variants(source) if source in readers else [source])]
 
 
 def _plot_path(arguments: argparse.Namespace, name: str) -> epath.Path:

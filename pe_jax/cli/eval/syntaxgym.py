@@ -18,6 +18,7 @@ VIEW = subjects.View(
 
 def configure(parser: argparse.ArgumentParser) -> None:
     subjects.configure(parser)
+    subjects.add_tags(parser, "causal", "conditional")
     parser.add_argument("--data", metavar="PATH", required=True, help="a folder of suites in .json, or one")
     subjects.add_limit(parser, "items of each suite")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from pe_jax.data import records
+from pe_jax.data import records, text
 from pe_jax.data.records import Record
 from pe_jax.errors import UserError, require
 
@@ -52,7 +52,7 @@ def _benchmark(path: epath.Path) -> Benchmark:
         kind, questions = "hellaswag", list(map(_hellaswag, rows))
     else:
         raise UserError(f"{where}: expected PIQA's field 'goal', ARC's 'question' or HellaSwag's 'endings'")
-    stem = records.plain(path).stem
+    stem = text.stem(path)
     return Benchmark(stem if stem.lower().startswith(kind) else f"{kind}/{stem}", questions)
 
 
@@ -60,8 +60,12 @@ def _piqa_labels(path: epath.Path, rows: list[Record]) -> list[Record]:
     """The labels are in a file of their own, unless a copy has moved them into the rows."""
     if rows[0].has("label"):
         return rows
-    name = f"{records.plain(path).stem}-labels.lst"
-    beside = [file for file in path.parent.iterdir() if records.plain(file).name.lower() == name.lower()]
+    name = f"{text.stem(path)}-labels.lst"
+    beside = [
+        file
+        for file in path.parent.iterdir()
+        if (text.stem(file) + text.suffix(file)).lower() == name.lower()
+    ]
     require(beside, f"{path} needs its labels beside it, in {name}")
     labels = [Record({"label": line}, where) for where, line in records.lines(beside[0])]
     require(len(labels) == len(rows), f"{beside[0]} has {len(labels)} labels for {len(rows)} questions")

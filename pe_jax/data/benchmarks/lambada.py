@@ -1,6 +1,6 @@
 """LAMBADA: passages whose last word takes the whole passage to guess (Paperno et al. 2016)."""
 
-from pe_jax.data import records
+from pe_jax.data import records, text
 from pe_jax.errors import require
 
 
@@ -11,7 +11,7 @@ def read(pattern: str) -> list[tuple[str, str]]:
     """
     passages = []
     for path in records.files(pattern, ".jsonl"):
-        if records.plain(path).suffix.lower() == ".txt":
+        if text.suffix(path) == ".txt":
             found = list(records.lines(path))
         else:
             found = [(record.where, record.words("text")) for record in records.json_lines(path)]

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from scipy import special
 
 from pe_jax.encodings.base import Encoding, Params, check_length
-from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.compose import Composite
 from pe_jax.encodings.penorm import PeNorm
 from pe_jax.errors import require
 from pe_jax.evaluation import plots
@@ -23,7 +23,9 @@ def evaluate(name: str, encoding: Encoding, params: Params, length: int, width: 
     require(encoding.has("input"), f"{name} has no table of positions")
     require(2 <= length <= LONGEST, f"the length must be from 2 to {LONGEST:,}, not {length}")
     check_length(encoding, length)
-    while isinstance(encoding, Compose) and sum(found := [part.has("input") for part in encoding.parts]) == 1:
+    while (
+        isinstance(encoding, Composite) and sum(found := [part.has("input") for part in encoding.parts]) == 1
+    ):
         encoding, params = encoding.parts[found.index(True)], params[str(found.index(True))]
     stages = {"raw": (encoding, params)}
     if isinstance(encoding, PeNorm):

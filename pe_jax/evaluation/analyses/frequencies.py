@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from pe_jax.encodings import angles
 from pe_jax.encodings.base import Context, Encoding, Params
-from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.compose import walk
 from pe_jax.encodings.pope import PoPE
 from pe_jax.encodings.rope import RoPE
 from pe_jax.errors import require
@@ -81,10 +81,7 @@ def plot(rows: Rows) -> Figure:
 
 
 def _rotating(encoding: Encoding, params: Params) -> Iterator[tuple[RoPE | PoPE, Params]]:
-    if isinstance(encoding, RoPE | PoPE):
-        yield encoding, params
-    for number, part in enumerate(encoding.parts if isinstance(encoding, Compose) else ()):
-        yield from _rotating(part, params.get(str(number), {}))
+    return (each for each in walk(encoding, params) if isinstance(each[0], RoPE | PoPE))  # type: ignore[misc]
 
 
 def _sizes(encoding: RoPE | PoPE, x: Float[Array, "B T H D"]) -> Float[np.ndarray, "frequencies"]:

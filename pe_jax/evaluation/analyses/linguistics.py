@@ -122,7 +122,8 @@ def _features(subject: Subject, phenomena: Phenomena, progress: Progress) -> dic
         spans[item.text] |= set(item.spans)
     texts, tokenizer, found = list(spans), subject.tokenizer, {}
     encoded = tokenizer.encode_batch(texts)
-    inputs = [subject.model.opened(np.insert(tokens, 0, tokenizer.separator)) for tokens in encoded]
+    documents = subject.with_tags([np.insert(tokens, 0, tokenizer.separator) for tokens in encoded], texts)
+    inputs = list(map(subject.model.opened, documents))
     for hidden, starts in packing.states(subject.model, inputs, progress):
         flat = np.asarray(hidden, np.float32).reshape(-1, hidden.shape[-1])
         for index, start in starts.items():

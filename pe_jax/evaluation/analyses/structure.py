@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from matplotlib.figure import Figure
 
+from pe_jax.data import tagged
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import ridge, samples
 from pe_jax.evaluation.analyses.samples import Sample
@@ -23,8 +24,9 @@ def evaluate(subject: Subject, sample: Sample, progress: Progress = unwatched) -
     places = (
         np.linspace(1, length - 2, min(length - 2, _PLACES)).round().astype(int)
     )  # an encoder's ends are special
-    enders = [t for t in np.unique(sample.tokens) if re.search(r"[.,;:!?\n]", subject.tokenizer.decode([t]))]
-    wanted = np.stack([targets(row) for row in np.isin(sample.tokens, enders)])[:, places]
+    tokens = tagged.plain(sample.tokens)
+    enders = [t for t in np.unique(tokens) if re.search(r"[.,;:!?\n]", subject.tokenizer.decode([t]))]
+    wanted = np.stack([targets(row) for row in np.isin(tokens, enders)])[:, places]
     states = collections.defaultdict(list)
     for layer in samples.captured(subject, sample.tokens, progress):
         for number, stream, x in layer.streams():
