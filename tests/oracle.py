@@ -41,8 +41,8 @@ def t5_bucket(key_minus_query, causal, buckets=32, max_distance=128):
     return offset + min(buckets - 1, exact + math.floor(steps))
 
 
-def logit(encoding, p, q, k, t, s, *, head, heads, causal, gates):
-    """One logit, for a query at position t and a key at s. `gates` are the inputs of the tokens in (s, t]."""
+def logit(encoding, p, q, k, t, s, *, head, heads, causal, gates, tag):
+    """One logit, for a query at position t and a key at s with the vector `tag`. `gates` are the inputs in (s, t]."""
     d, lag, name = len(q), t - s, type(encoding).__name__
     dot = q @ k / math.sqrt(d)
     if name in ("NoPE", "Sinusoidal", "Learned", "PeNorm"):
@@ -82,6 +82,22 @@ def logit(encoding, p, q, k, t, s, *, head, heads, causal, gates):
             @ (k + p["table"][np.clip(s - t, -encoding.left, encoding.right) + encoding.left])
             / math.sqrt(d)
         )
+    if name == "TransformerXL":
+        angles = lag * encoding.base ** (-np.arange(half := p["projection"].shape[2] // 2) / half)
+        relative = p["projection"][head] @ np.concatenate([np.sin(angles), np.cos(angles)])
+        return ((q + p["content_bias"][head]) @ k + (q + p["position_bias"][head]) @ relative) / math.sqrt(d)
+    if name == "SiPE":
+        call = {"head": head, "heads": heads, "causal": causal, "gates": gates, "tag": None}
+        whole, inner = logit(encoding.of, p["0"], q, k, t, s, **call), p["0"]
+        if encoding.site == "input":
+            return whole
+        if encoding.site == "key_value":
+            return whole + q @ (tag @ p["to_key"][:, head]) / math.sqrt(d)
+        u, v = (inner[key][head] if key in inner else 0 for key in ("content_bias", "position_bias"))
+        c, content = (q + v) @ (tag @ p["to_key"][:, head]) / math.sqrt(d), (q + u) @ k / math.sqrt(d)
+        return (
+            whole + c / math.sqrt(d) if encoding.site == "additive" else content + (1 + c) * (whole - content)
+        )
     if name == "ConstantScale":
         return dot * encoding.factor
     if name == "SwanScale":
@@ -93,10 +109,20 @@ def logit(encoding, p, q, k, t, s, *, head, heads, causal, gates):
     raise NotImplementedError(f"add the formula of {name} to the oracle")
 
 
-def attention(encoding, params, x, q, k, v, positions, *, causal, window=None, segments=None):
-    """Self-attention over one sequence: q is [T, H, D]."""
+def in_float64(params):
+    return {n: in_float64(x) if isinstance(x, dict) else np.asarray(x, np.float64) for n, x in params.items()}
+
+
+def tag_vectors(params, codes):
+    """SiPE's t for each code: 0 has none, and the others count through the non-terminals of each terminal."""
+    pairs = [a + b for a in params["terminal"] for b in params["non_terminal"]]
+    return np.array([0 * pairs[0], *pairs], np.float64)[codes]
+
+
+def attention(encoding, params, x, q, k, v, positions, *, causal, window=None, segments=None, tags=None):
+    """Self-attention over one sequence: q is [T, H, D], and `tags` has each token's vector."""
     x, q, k, v = (np.asarray(a, np.float64) for a in (x, q, k, v))
-    params = {name: np.asarray(value, np.float64) for name, value in params.items()}
+    params, tags = in_float64(params), np.zeros(x.shape) if tags is None else tags
     (length, heads, _), out = q.shape, np.zeros((*q.shape[:2], v.shape[-1]))
     for i, head in np.ndindex(length, heads):
         shared = head // (heads // k.shape[1])
@@ -119,11 +145,16 @@ def attention(encoding, params, x, q, k, v, positions, *, causal, window=None, s
                     int(positions[j]),
                     **call,
                     gates=x[j + 1 : i + 1],
+                    tag=tags[j],
                 )
                 for j in seen
             ]
         )
         if seen:
             weights = np.exp(logits - logits.max())
-            out[i, head] = weights @ v[seen, shared] / weights.sum()
+            values = v[seen, shared]
+            if "to_value" in params:
+                group = [h for h in range(heads) if h // (heads // k.shape[1]) == shared]
+                values = values + tags[seen] @ params["to_value"][:, group].mean(axis=1)
+            out[i, head] = weights @ values / weights.sum()
     return out

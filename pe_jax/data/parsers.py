@@ -135,16 +135,18 @@ def find(name: str) -> Parser:
     """The parser that `name` stands for: an installed spaCy model, a folder with one, or CoNLL-U files."""
     if is_package(name):
         spec = importlib.util.find_spec(name)
-        places = list(map(Path, spec.submodule_search_locations or [])) if spec else []
+        models = [
+            each
+            for place in (spec and spec.submodule_search_locations) or []
+            for each in _models(Path(place))
+        ]
         require(
-            places, f"the parser {name} is not an installed spaCy model, a folder with one, or CoNLL-U files"
+            models, f"the parser {name} is not an installed spaCy model, a folder with one, or CoNLL-U files"
         )
-    else:
-        name = storage.absolute(name) or name
-        places = [Path(name)] if storage.is_local(name) else []
-    for place in places:
-        for config in [*place.glob("config.cfg"), *place.glob("*/config.cfg")]:
-            return _spacy(name, config.parent.resolve())
+        return _spacy(name, models[0])
+    name = storage.absolute(name) or name
+    if storage.is_local(name) and (models := _models(Path(name))):
+        return _spacy(name, models[0])
     files = [path for path in corpus.files(name, "parser") if conllu.is_named(path)]
     require(files, f"the parser {name} holds neither a spaCy model nor a .conllu file")
     return _lookup(name, tuple(files), tuple(map(cache.stamp, files)))
@@ -155,6 +157,13 @@ def is_package(name: str) -> bool:
 
 
 _spacy, _lookup = functools.cache(Spacy), functools.lru_cache(maxsize=1)(Lookup)
+
+
+def _models(folder: Path) -> list[Path]:
+    """A package has its model in a folder of its own."""
+    return [
+        config.parent for pattern in ("config.cfg", "*/config.cfg") for config in sorted(folder.glob(pattern))
+    ]
 
 
 def _tree(sentence: Any) -> Tree:

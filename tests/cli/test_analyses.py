@@ -1,7 +1,6 @@
 """Every analysis from the command line, on a hybrid that was really trained."""
 
 import csv
-import json
 
 import numpy as np
 import pytest
@@ -23,16 +22,6 @@ def run(tiny, tmp_path_factory):
     )
     assert main(["train", *tiny, *settings, f"run_dir={folder}"]) == 0
     return folder
-
-
-@pytest.fixture
-def rows(capsys):
-    def of(*arguments):
-        capsys.readouterr()
-        assert main(["eval", *map(str, arguments), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return of
 
 
 def test_each_gives_a_table_a_plot_a_control_and_a_report(run, capsys, tmp_path, monkeypatch):

@@ -29,16 +29,6 @@ def run(trained, tmp_path, monkeypatch):
     return shutil.copytree(trained, tmp_path / "sweep/seed=0")
 
 
-@pytest.fixture
-def rows(capsys):
-    def of(*arguments):
-        capsys.readouterr()
-        assert main([*map(str, arguments), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return of
-
-
 def edited(run, name, old, new):
     config = shutil.copytree(run, run.parent / name) / "config.yaml"
     assert old in config.read_text()
@@ -52,7 +42,7 @@ def test_length_repeats_what_training_measured_and_applies_a_scaling(run, rows):
         run, "baked", "encoding: rope", "encoding: rope(scaling=yarn(factor=8, original_length=16))"
     )
     plain, other, scaled = rows(
-        "eval", "length", run, baked, "--lengths=16", "--tokens=32", "--scaling=none,yarn(factor=8)"
+        "length", run, baked, "--lengths=16", "--tokens=32", "--scaling=none,yarn(factor=8)"
     )
     assert plain["loss"] == stored["loss"] != scaled["loss"] == other["loss"]
     assert (scaled["run"], scaled["difference"]) == (
@@ -64,14 +54,14 @@ def test_length_repeats_what_training_measured_and_applies_a_scaling(run, rows):
 
 def test_retrieval_repeats_what_training_measured(run, rows):
     stored = json.loads((run / "results/retrieval.json").read_text())
-    found = rows("eval", "retrieval", run, "--tasks=span", "--lengths=16", "--trials=2", "--plot=grid.pdf")
+    found = rows("retrieval", run, "--tasks=span", "--lengths=16", "--trials=2", "--plot=grid.pdf")
     assert [row["log_likelihood"] for row in found] == [row["log_likelihood"] for row in stored]
     assert len(found) == 5
     assert (run.parent.parent / "grid.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_perplexity_of_other_text(run, rows, tmp_path):
-    (row,) = rows("eval", "perplexity", run, "--data", samples.write(tmp_path / "a.txt", "salt wind"))
+    (row,) = rows("perplexity", run, "--data", samples.write(tmp_path / "a.txt", "salt wind"))
     expected = toys.losses(sources.one(str(run)).load().model, toys.document("salt wind\n"))
     assert (row["loss"], row["tokens"], row["length"], row["stride"]) == pytest.approx(
         (expected.mean(), 10, 16, 8)
@@ -115,19 +105,21 @@ def test_the_zero_shot_table_repeats_each_benchmarks_own_figure(run, rows, tmp_p
         samples.write(tmp_path / "a.jsonl", samples.ARC),
     )
     alone = [
-        rows("eval", name, run, "--data", path)[-1]["accuracy"]
+        rows(name, run, "--data", path)[-1]["accuracy"]
         for name, path in [("blimp", pairs), ("choice", questions)]
     ]
     found = {
         row["benchmark"]: row["accuracy"]
-        for row in rows("eval", "zeroshot", run, "--blimp", pairs, "--arc-easy", questions)
+        for row in rows("zeroshot", run, "--blimp", pairs, "--arc-easy", questions)
     }
     assert found == {"BLiMP": alone[0], "ARC-Easy": alone[1], "mean": np.mean(alone)}
 
 
-def test_generate(run, rows, capsys):
+def test_generate(run, capsys):
     command = ["generate", str(run), "--prompt=salt ", "--tokens=5"]
-    (row,) = rows(*command)
+    capsys.readouterr()
+    assert main([*command, "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)
     assert row["tokens"] == toys.greedy(sources.one(str(run)).load().model, toys.document("salt "), 5)
     assert main(command) == 0
     assert capsys.readouterr().out == f"salt {row['text']}\n"

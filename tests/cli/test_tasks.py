@@ -11,13 +11,7 @@ from pe_jax.training.loop import Trainer
 SMALL = "model.layers=1", "model.width=16", "model.heads=2", "train.steps=2", "seed=0", "model.encoding=pope"
 
 
-def rows(capsys, *arguments):
-    capsys.readouterr()
-    assert main([*map(str, arguments), "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
-
-
-def test_problems(tmp_path, capsys, monkeypatch):
+def test_problems(tmp_path, capsys, monkeypatch, rows):
     monkeypatch.chdir(tmp_path)
     assert (
         main(["train", "position_indexing", *SMALL, "task.held_out=20", "task.test_length=20", "run_dir=run"])
@@ -28,21 +22,17 @@ def test_problems(tmp_path, capsys, monkeypatch):
         for row in json.loads((tmp_path / "run/results/accuracy.json").read_text())
         if row["split"] == "test"
     ]
-    assert [r["loss"] for r in rows(capsys, "eval", "accuracy", "run")] == pytest.approx(
-        [r["loss"] for r in stored]
-    )
-    assert max(row["length"] for row in rows(capsys, "eval", "accuracy", "run", "--longest=40")) > 20
-    assert len(rows(capsys, "eval", "frequencies", "run", "--sequences=2")) == 8
-    assert [(row["run"], row["reciprocal_rank"]) for row in rows(capsys, "eval", "ranks", "run")] == [
-        ("pope", 1)
-    ]
+    assert [r["loss"] for r in rows("accuracy", "run")] == pytest.approx([r["loss"] for r in stored])
+    assert max(row["length"] for row in rows("accuracy", "run", "--longest=40")) > 20
+    assert len(rows("frequencies", "run", "--sequences=2")) == 8
+    assert [(row["run"], row["reciprocal_rank"]) for row in rows("ranks", "run")] == [("pope", 1)]
     assert main(["report", "run"]) == 0
     assert "phase" in (tmp_path / "report/report.csv").read_text()
     assert main(["eval", "perplexity", "run", "--data=other.txt"]) == 2
     assert "makes its own problems" in capsys.readouterr().err
 
 
-def test_sequences(tmp_path, capsys, monkeypatch):
+def test_sequences(tmp_path, capsys, monkeypatch, rows):
     monkeypatch.chdir(tmp_path)
     chorale = [[65, 60, 57, 53], [72, -1, 55, 52]]
     (tmp_path / "a.json").write_text(
@@ -50,7 +40,7 @@ def test_sequences(tmp_path, capsys, monkeypatch):
     )
     assert main(["train", "jsb", *SMALL, "data.path=a.json", "train.length=16", "run_dir=run"]) == 0
     last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
-    (row,) = rows(capsys, "eval", "perplexity", "run", "--split=test")
+    (row,) = rows("perplexity", "run", "--split=test")
     assert (row["tokens"], row["loss"]) == (24, pytest.approx(last["test_loss/16"]))
     assert main(["eval", "accuracy", "run"]) == 2
     assert main(["eval", "retrieval", "run", "--tasks=span", "--lengths=40", "--trials=1"]) == 0

@@ -27,6 +27,11 @@ VARIANTS = [
     "shaw(left=9, right=4)",
     "swan(base=7.5)",
     "llama4(original_length=20, factor=0.5)",
+    "xl(width=6, base=50)",
+    "sipe(of=xl(width=10), site=additive)",
+    "sipe(of=rope, site=key_value)",
+    "sipe(of=t5)",
+    "sipe(of=alibi)",
 ]
 
 
@@ -34,23 +39,34 @@ VARIANTS = [
 def test_matches_its_formula(name, strict):
     encoding, rng = parse(name), np.random.default_rng(0)
     causal = encoding.causal_only or name in ("pope", "t5")
-    shapes = (1, 13, 7), (1, 13, 6, 12), (1, 13, 2, 12), (1, 13, 2, 5)
+    shapes = (1, 13, 8), (1, 13, 6, 12), (1, 13, 2, 12), (1, 13, 2, 12 if "key_value" in name else 5)
     x, q, k, v = (rng.standard_normal(shape, np.float32) for shape in shapes)
     positions = np.cumsum(rng.integers(1, 25, (1, 13), np.int32), axis=1, dtype=np.int32)
-    params = encoding.init(jax.random.key(0), num_heads=6, head_dim=12, model_dim=7)
+    params = encoding.init(jax.random.key(0), num_heads=6, head_dim=12, model_dim=8)
     params = jax.tree.map(lambda p: np.asarray(p) + 0.5 * rng.standard_normal(p.shape, np.float32), params)
+    tables = {
+        "terminal": rng.standard_normal((2, 8), np.float32),
+        "non_terminal": rng.standard_normal((5, 8), np.float32),
+    }
+    codes = rng.permutation(13).astype(np.int32)[None] % 11
 
     @jax.jit
     def attend(params, x, q, k, v):
-        side, kv_side, _ = encoding.prepare(params, pe.Layer(x, q, k, v, positions))
+        layer = pe.Layer(x, q, k, v, positions, encoding.tag(tables, x, codes)[1])
+        (side, kv_side, _), v = encoding.prepare(params, layer), encoding.value(params, layer)
         options = {"positions": positions, "side": side, "kv_side": kv_side, "is_causal": causal}
         return pe.attention(q, k, v, encoding=encoding, params=params, **options, implementation="reference")
 
-    expected = oracle.attention(encoding, params, x[0], q[0], k[0], v[0], positions[0], causal=causal)
+    tags = oracle.tag_vectors(tables, codes[0])
+    expected = oracle.attention(
+        encoding, params, x[0], q[0], k[0], v[0], positions[0], causal=causal, tags=tags
+    )
     np.testing.assert_allclose(attend(params, x, q, k, v)[0], expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", [*ENCODINGS, "learned+t5+fox+pope"])
+@pytest.mark.parametrize(
+    "name", [*ENCODINGS, "learned+t5+fox+pope", "sipe(of=learned+fox, site=key_value, first_layer=2)"]
+)
 def test_keeps_the_contract(name):
     assert contract.violations(parse(name)) == []
 

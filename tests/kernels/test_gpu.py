@@ -99,7 +99,7 @@ def test_the_cases_cover_every_encoding_that_the_kernels_accept():
     }
     accepted = {kind for kind in active if parity.refusal(kind(), "gpu", SMALL, interpret=True) is None}
     assert accepted <= covered
-    assert active - accepted == {pe.FIRE, pe.Shaw}
+    assert active - accepted == {pe.FIRE, pe.Shaw, pe.SiPE, pe.TransformerXL}
 
 
 def test_a_shard_of_the_heads_under_vmap_checkpoint_and_shard_map():

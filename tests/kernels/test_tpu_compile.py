@@ -33,7 +33,9 @@ def lower(
 
     def attention(params, vectors, integers):
         q, k, v = (x.transpose(0, 3, 1, 2) for x in vectors)
-        layer = Layer(k[:, :, 0], k, k, v, jnp.zeros(k.shape[:2], jnp.int32))
+        x, zeros = k[:, :, 0], jnp.zeros(k.shape[:2], jnp.int32)
+        of_input = encoding.at_length(1).init_input(jax.random.key(0), model_dim=widths[0])
+        layer = Layer(x, jnp.repeat(k, 2, axis=2), k, v, zeros, encoding.tag(of_input, x, zeros)[1])
         side, kv_side, _ = encoding.prepare(params, layer)
         side = jax.tree.map(lambda x: x[:, -length:], side)
         sides = {"params": params, "side": side, "kv_side": kv_side}
@@ -66,6 +68,7 @@ def has_both_kernels(text):
             Compose(pe.PoPE(), pe.T5Bias()),
             {"length": 4 * K, "widths": (48, 48), "given": ["segment_ids"]},
         ),
+        ("v5e", pe.SiPE(), {"length": 4 * K}),
         ("v4", KERPLE(), {"length": 128 * K}),
         ("v4", pe.NoPE(), {"length": 4 * K, "widths": (256, 256), "dtype": "float32"}),
         ("v5e", pe.RoPE(layout="interleaved", fraction=0.5), {"length": 1027, "widths": (80, 24)}),

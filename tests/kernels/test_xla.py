@@ -54,7 +54,9 @@ def compiled(name, length):
     params = encoding.init(jax.random.key(0), num_heads=2, head_dim=64, model_dim=64)
 
     def loss(params, q, k, v):
-        side, kv_side, _ = encoding.prepare(params, pe.Layer(q[:, :, 0], q, k, v, None))
+        x, positions = q[:, :, 0], jnp.arange(length)[None]
+        tags = encoding.tag(encoding.init_input(jax.random.key(0), model_dim=64), x, positions % 11)[1]
+        side, kv_side, _ = encoding.prepare(params, pe.Layer(x, q, k, v, positions, tags))
         return pe.attention(
             q, k, v, encoding=encoding, params=params, side=side, kv_side=kv_side, is_causal=True
         ).sum()
@@ -62,7 +64,7 @@ def compiled(name, length):
     return jax.jit(jax.grad(loss, (0, 1, 2, 3))).lower(params, x, x, x).compile()
 
 
-@pytest.mark.parametrize("name", ["pope", "t5+fox+shaw"])
+@pytest.mark.parametrize("name", ["pope", "t5+fox+shaw", "sipe"])
 def test_memory_is_linear_and_the_program_does_not_grow(name):
     short, long = compiled(name, 32_768), compiled(name, 131_072)
     assert long.memory_analysis().temp_size_in_bytes <= 4.5 * short.memory_analysis().temp_size_in_bytes

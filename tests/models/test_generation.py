@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from pe_jax.data import tagged
 from pe_jax.encodings import ENCODINGS
 from pe_jax.errors import UserError
 from pe_jax.models.generation import Reader, Sampling, generate
@@ -10,7 +11,14 @@ from tests import toys
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 13), np.int32)
 PADDING = 4  # before the second row
 LOCAL = "conv(3)+chunk(4)+llama4(original_length=5)"
-QUICK = ("fox", "learned", "pope", LOCAL)  # a carry, absolute positions, widened keys, and local mixing
+TAGGED = "sipe(site=key_value)"
+QUICK = (
+    "fox",
+    "learned",
+    "pope",
+    LOCAL,
+    TAGGED,
+)  # a carry, absolute positions, widened keys, local mixing, tags
 SCALED = "t5+rope(scaling=dynamic(factor=2, original_length=4))"
 
 
@@ -18,18 +26,19 @@ SCALED = "t5+rope(scaling=dynamic(factor=2, original_length=4))"
     "encoding",
     [
         pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
-        for name in (*ENCODINGS, SCALED, LOCAL)
+        for name in (*ENCODINGS, SCALED, LOCAL, TAGGED)
     ],
 )
 def test_the_cache_changes_nothing(encoding):
     """A windowed and a full layer, rows that start at different slots, and chunks of 1 and of 5."""
     model = toys.model(encoding=encoding, layers=2, window=(3, None), length=13)
+    tokens = tagged.join(TOKENS, TOKENS % 11)
     # Causality hides the second row's end, so one pass serves for both rows.
-    whole = np.asarray(toys.logits(model, np.stack([TOKENS[0], np.roll(TOKENS[1], -PADDING)])))
+    whole = np.asarray(toys.logits(model, np.stack([tokens[0], np.roll(tokens[1], -PADDING)])))
     is_real = np.arange(13) >= np.array([[0], [PADDING]])
     for edges in (range(1, 13), (5, 6, 11, 12)):
         reader = Reader(model.body, 2, 13)
-        chunks = zip(np.split(TOKENS, edges, axis=1), np.split(is_real, edges, axis=1), strict=True)
+        chunks = zip(np.split(tokens, edges, axis=1), np.split(is_real, edges, axis=1), strict=True)
         logits = model.logits(np.concatenate([reader.read(*chunk) for chunk in chunks], axis=1))
         np.testing.assert_allclose(logits[0], whole[0], atol=1e-4)
         np.testing.assert_allclose(logits[1, PADDING:], whole[1, :-PADDING], atol=1e-4)
