@@ -1,29 +1,10 @@
-"""Positional encodings for JAX, and one fused attention function that runs them all."""
+"""Positional encodings for JAX, and one fused attention function that runs them all.
 
-from pe_jax.encodings import (
-    FIRE,
-    KERPLE,
-    ALiBi,
-    FoX,
-    Learned,
-    NoPE,
-    PeNorm,
-    PoPE,
-    RoPE,
-    Shaw,
-    Sinusoidal,
-    SiPE,
-    T5Bias,
-    TransformerXL,
-    XPos,
-    logit_scales,
-    scalings,
-)
-from pe_jax.encodings.base import Context, Encoding, Layer, Prepared, Tokens
-from pe_jax.encodings.compose import Compose
-from pe_jax.encodings.pope import pope
-from pe_jax.encodings.rope import rope
-from pe_jax.kernels.attention import attention
+What a module lists in `__all__` is public, and later releases keep it. All else may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
@@ -48,6 +29,7 @@ __all__ = [
     "T5Bias",
     "Tokens",
     "TransformerXL",
+    "UserError",
     "XPos",
     "attention",
     "logit_scales",
@@ -55,3 +37,18 @@ __all__ = [
     "rope",
     "scalings",
 ]
+
+if TYPE_CHECKING:
+    from pe_jax._library import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        """JAX loads on first use, so that the command line can answer `--help` without it."""
+        if name in ("data", "runs"):
+            return importlib.import_module(f"pe_jax.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'pe_jax' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(importlib.import_module("pe_jax._library"), name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

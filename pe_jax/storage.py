@@ -53,15 +53,17 @@ def write_json(target: epath.Path, content: Any) -> None:
     write(target, json.dumps(content, indent=1) + "\n")
 
 
-def read_manifest(source: epath.Path, newest_format: int) -> dict[str, Any]:
+def read_manifest(source: epath.Path, newest_format: int, *needed: str) -> dict[str, Any]:
     """Reads the JSON file that describes something stored, and refuses a format from the future."""
     try:
         manifest = json.loads(source.read_bytes())
         version = int(manifest["format"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"{source} is damaged: {error!r}") from None
     require(
         version <= newest_format,
         f"{source} has format {version}, and this pe_jax reads up to {newest_format}: upgrade pe_jax",
     )
+    for key in needed:
+        require(key in manifest, f"{source} is damaged: it has no {key!r}")
     return manifest

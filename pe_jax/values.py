@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pkgutil
 import re
 import types
 import typing
@@ -12,6 +13,7 @@ from pe_jax.errors import UserError, require, unknown
 
 T = TypeVar("T")
 
+_DEEPEST = 20
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -38,6 +40,8 @@ def convert(kind: Any, value: Any, key: str) -> Any:
         other = next(argument for argument in arguments if argument is not types.NoneType)
         return None if _word(value) is None else convert(other, value, key)
     if origin is tuple and arguments[1:] == (...,):
+        if isinstance(value, str) and arguments[0] is not str:
+            refuse_grouped(value, key)
         items = split(value) if isinstance(value, str) else value
         items = items if isinstance(items, list | tuple) else [items]
         return tuple(convert(arguments[0], item, key) for item in items)
@@ -60,10 +64,22 @@ def split(text: str, separator: str = ",") -> list[str]:
     parts, depth, start = [], 0, 0
     for index, character in enumerate(text):
         depth += (character in "([") - (character in ")]")
+        if depth > _DEEPEST:
+            raise UserError(f"{text!r:.60} has brackets nested over {_DEEPEST} deep")
         if character == separator and depth == 0:
             parts.append(text[start:index].strip())
             start = index + 1
     return [*parts, text[start:].strip()]
+
+
+def refuse_grouped(listing: str, where: str) -> None:
+    """Raises if a list has what may be one number with a comma in it, as 1,024 and 8,192 are and 64,128 is not."""
+    for found in re.finditer(r"(?<![\w.])(?=([1-9]\d{0,2},\d{3})(?![\w.]))", listing):
+        whole = int(found[1].replace(",", ""))
+        require(
+            whole % 1000 >= 100 and whole.bit_count() > 1,
+            f"{where}: {found[1]} could be one number or two. Write {whole}, or put a space after the comma",
+        )
 
 
 def short(count: int) -> str:
@@ -78,6 +94,11 @@ def keys(cls: type, prefix: str = "") -> list[str]:
         is_section = isinstance(kind, type) and dataclasses.is_dataclass(kind)
         found += keys(kind, f"{prefix}{name}.") if is_section else [f"{prefix}{name}"]
     return found
+
+
+def classes(package: str, places: Mapping[str, str]) -> dict[str, Any]:
+    """What each name in a config stands for, given its place in `package` as "module:Class"."""
+    return {name: pkgutil.resolve_name(f"{package}.{place}") for name, place in places.items()}
 
 
 def _word(value: Any) -> Any:

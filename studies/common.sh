@@ -4,6 +4,7 @@ experiment=${1:?name an experiment: see the top of this script}
 data=$(cd "${2:-${PE_JAX_DATA:-.}}" && pwd)
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 runs=runs/studies
+mkdir -p studies/results
 
 # Seeds share their compiled programs.
 export JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-$PWD/$runs/compiled}
@@ -12,9 +13,17 @@ export JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-$PWD/$runs/compile
 keep() {
   local report=$runs/reports/$experiment
   pe-jax report "${@:2}" --out "$report"
-  mkdir -p studies/results
   { head -n 1 "$report/report.csv" && tail -n +2 "$report/report.csv" | grep -E "$1"; } |
     sed -e "s|$data/||g; s|$PWD/||g; s|\r$||" >"studies/results/$experiment.csv"
+}
+
+# fine_tune TASK RUN... trains each run on one of GLUE's tasks, with that run's own seed.
+fine_tune() {
+  local run
+  for run in "${@:2}"; do
+    pe-jax train glue init_from="$run" seed="${run##*seed=}" task.subset="$1" data.path="$data/glue/$1" \
+      run_dir="$runs/$experiment/$1/$(basename "$run")"
+  done
 }
 
 unknown() {

@@ -1,6 +1,7 @@
 """The manual's code runs, its links lead somewhere, and it describes every config key."""
 
 import re
+import runpy
 
 import pytest
 
@@ -18,10 +19,20 @@ def test_the_examples_run(name):
     assert scope["out"].shape == scope["v"].shape
 
 
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_each_example_learns(path, capsys):
+    runpy.run_path(str(path))
+    first, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert last < first / 2
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / (target or page.name)
+        assert linked.exists(), target
+        headings = re.findall(r"(?m)^#+ (.*)", linked.read_text()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
 
 
 def test_every_key_is_described():

@@ -1,23 +1,72 @@
-"""The `pe-jax` command. Each subcommand is a module with `configure(parser)` and `main(arguments)`."""
+"""The `pe-jax` command. A subcommand's module is imported only once its arguments have been read."""
 
 import argparse
 import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pe_jax import __version__
+from pe_jax.cli.eval import COMMANDS as EVALUATIONS
+from pe_jax.cli.options import (
+    CONFIG,
+    HOSTS,
+    JSON,
+    MODEL,
+    SEARCH,
+    Command,
+    command,
+    count,
+    every,
+    flag,
+    option,
+)
 from pe_jax.errors import RunError, UserError
 
 COMMANDS = {
-    "train": "train a model or a sweep of them, or resume one",
-    "eval": "evaluate trained runs",
-    "generate": "continue a prompt",
-    "report": "tabulate and plot many runs, as means over seeds",
-    "prepare": "tokenise a corpus, as training would",
-    "plan": "compile a training step for chips that this machine lacks, and see whether it fits",
-    "check": "compare each attention implementation here with the reference",
+    "train": command("train a model, or each run of a sweep; the same command resumes", CONFIG, HOSTS),
+    "eval": Command("evaluate runs and public models, for a table, JSON and a plot", every(), EVALUATIONS),
+    "generate": command(
+        "continue a prompt, or translate it line by line",
+        option("runs", "a run directory, hf:NAME, or a Hugging Face folder", "RUN", nargs=1),
+        option("--prompt", "the start of the document (default: nothing)"),
+        option("--prompt-file", "the same, from a file", "FILE"),
+        count("--tokens", "the most new tokens (default: 64)"),
+        count("--samples", "continuations, made as one batch (default: 1)"),
+        count("--chunk", "tokens of the prompt to read at once (default: 512)"),
+        option("--temperature", "(default: 0, which is greedy)", type=float),
+        option("--top-k", "sample among the K likeliest tokens", "K", type=int),
+        option("--top-p", "sample among the likeliest that sum to P", "P", type=float),
+        option("--seed", "of the sampling (default: 0)", type=int),
+        option("--stop", "end before this; may be repeated", "TEXT", action="append"),
+        option("--scaling", "of RoPE, such as 'yarn(factor=4)'", default="none"),
+        SEARCH,
+        MODEL,
+        JSON,
+    ),
+    "report": command(
+        "tabulate and plot many runs, as means over seeds",
+        option("runs", "a run's or a sweep's directory, or a file from `eval --json`", "RUN", nargs="+"),
+        option("--out", "where to write (default: report)", "FOLDER", default="report"),
+    ),
+    "prepare": command("tokenise a corpus, and parse it if need be, as training would", CONFIG, JSON),
+    "plan": command(
+        "compile a training step for chips that this machine lacks, and see whether it fits",
+        CONFIG,
+        option("--topology", "a TPU slice such as v5e:16x16, v6e:8x8 or v5p:4x4x4, or h100:N", required=True),
+        JSON,
+    ),
+    "check": command(
+        "run the contract on each encoding, and compare each implementation here with the reference",
+        option(
+            "--encoding",
+            "such as my_pe.py:Damped; may be repeated (default: every built-in one)",
+            action="append",
+        ),
+        flag("--interpret", "also run the Pallas kernels on the CPU, slowly"),
+        JSON,
+    ),
 }
 
 
@@ -28,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     _log_to_stderr()
     try:
-        return dispatch(parser, COMMANDS, __name__, argv) or 0
+        return _dispatch(parser, COMMANDS, __name__, argv) or 0
     except (UserError, RunError, OSError) as error:
         print(f"pe-jax: {error}", file=sys.stderr, flush=True)
         return _leave(getattr(error, "exit_status", 1))
@@ -36,20 +85,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _leave(130)
 
 
-def dispatch(
-    parser: argparse.ArgumentParser, commands: dict[str, str], package: str, argv: list[str]
+def _dispatch(
+    parser: argparse.ArgumentParser, commands: Mapping[str, Command], package: str, argv: list[str]
 ) -> int | None:
-    """Imports the one module of `package` that `argv` names, and hands it the rest."""
+    """Hands the rest of `argv` to the one module of `package` that it names."""
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in commands.items():
-        subparsers.add_parser(name, help=summary)
-    name = parser.parse_args(argv[:1]).command
-    module = importlib.import_module(f"{package}.{name}")
-    own = argparse.ArgumentParser(prog=f"{parser.prog} {name}", description=module.__doc__)
-    if hasattr(module, "COMMANDS"):
-        return dispatch(own, module.COMMANDS, module.__name__, argv[1:])
-    module.configure(own)
-    return module.main(own.parse_intermixed_args(argv[1:]))
+    for name, each in commands.items():
+        subparsers.add_parser(name, help=each.summary)
+    summary, add_options, subcommands = commands[name := parser.parse_args(argv[:1]).command]
+    # An abbreviation that works today would break when a later release adds an option.
+    own = argparse.ArgumentParser(f"{parser.prog} {name}", description=summary, allow_abbrev=False)
+    if subcommands:
+        return _dispatch(own, subcommands, f"{package}.{name}", argv[1:])
+    add_options(own)
+    arguments = own.parse_intermixed_args(argv[1:])
+    return importlib.import_module(f"{package}.{name}").main(arguments)
 
 
 class _Handler(logging.Handler):
@@ -71,8 +121,6 @@ def _log_to_stderr() -> None:
 
 def _leave(status: int) -> int:
     """In a job of many hosts, a normal exit would wait for the others, which may be waiting for this one."""
-    import jax
-
-    if status < 128 and jax.distributed.is_initialized():
+    if status < 128 and (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
         os._exit(status)
     return status

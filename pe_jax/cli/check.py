@@ -22,18 +22,6 @@ _PLAIN = parity.Case(length=1152, batch=1, heads=4, kv_heads=2, head_dim=64, dty
 _PACKED = dataclasses.replace(_PLAIN, length=643, packed=True, return_lse=True, window=300, is_causal=False)
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--encoding",
-        action="append",
-        help="such as 'rope(fraction=0.5)' or my_pe.py:Damped; may be repeated (default: every built-in one)",
-    )
-    parser.add_argument(
-        "--interpret", action="store_true", help="also run the Pallas kernels on the CPU, slowly"
-    )
-    common.add_json(parser)
-
-
 def main(arguments: argparse.Namespace) -> int:
     encodings = {name: parse(name) for name in arguments.encoding or ENCODINGS}
     chip, rows = jax.devices()[0].device_kind, []

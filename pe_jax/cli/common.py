@@ -1,4 +1,4 @@
-"""The arguments and the output that commands share."""
+"""What commands share: joining a job of many hosts, and printing results."""
 
 import argparse
 import json
@@ -14,33 +14,8 @@ from rich import box
 from rich.table import Table
 
 from pe_jax.console import stdout
-from pe_jax.errors import require
 from pe_jax.models import cpu
-from pe_jax.training import hosts, loading
-from pe_jax.training.config import Config
-
-
-def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "settings",
-        nargs="*",
-        metavar="[CONFIG] key=value",
-        help=f"a YAML file or a preset ({', '.join(loading.presets())}), then settings such as "
-        "model.encoding=rope data.path=books/ train.steps=1000 run_dir=runs/mine",
-    )
-
-
-def single_config(arguments: argparse.Namespace) -> Config:
-    runs = loading.load(arguments.settings).runs
-    require(len(runs) == 1, f"this takes one run, not a sweep of {len(runs)}: give each swept key one value")
-    return runs[0]
-
-
-def add_hosts(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("many hosts", "Cloud TPU, Slurm and MPI are detected. Elsewhere give:")
-    group.add_argument("--coordinator", metavar="HOST:PORT", help="an address of host 0")
-    group.add_argument("--hosts", type=int, metavar="N", help="the number of processes")
-    group.add_argument("--host-index", type=int, metavar="I", help="this one's number, from 0")
+from pe_jax.training import hosts
 
 
 def connect(arguments: argparse.Namespace) -> None:
@@ -52,12 +27,6 @@ def connect(arguments: argparse.Namespace) -> None:
         os.dup2(2, 1)
     if not hosts.is_leader():
         logging.getLogger("pe_jax").setLevel(logging.ERROR)
-
-
-def add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--json", action="store_true", help="print JSON, and nothing else, to standard output"
-    )
 
 
 def print_json(content: Any) -> None:

@@ -22,38 +22,8 @@ log = logging.getLogger(__name__)
 
 # The options that only one kind of model has, with their defaults.
 _TRANSLATING: dict[str, Any] = {"beams": None, "penalty": None}
-_CONTINUING: dict[str, Any] = {
-    "tokens": 64,
-    "samples": 1,
-    "chunk": generation.DEFAULT_CHUNK,
-    "temperature": 0.0,
-}
-_CONTINUING |= {"top_k": None, "top_p": None, "seed": 0, "stop": []}
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "runs", nargs=1, metavar="RUN", help="a run directory, hf:NAME, or a Hugging Face folder"
-    )
-    parser.add_argument("--prompt", help="the start of the document (default: nothing)")
-    parser.add_argument("--prompt-file", metavar="FILE", help="the same, from a file")
-    for option, meaning in {
-        "--tokens": "the most new tokens",
-        "--samples": "continuations, made as one batch",
-        "--chunk": "tokens of the prompt to read at once",
-    }.items():
-        parser.add_argument(
-            option, action=subjects.Count, metavar="N", help=f"{meaning} (default: %(default)s)"
-        )
-    parser.add_argument("--temperature", type=float, help="(default: 0, which is greedy)")
-    parser.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
-    parser.add_argument("--top-p", type=float, metavar="P", help="sample among the likeliest that sum to P")
-    parser.add_argument("--seed", type=int, help="of the sampling (default: 0)")
-    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this; repeatable")
-    parser.set_defaults(**_CONTINUING)
-    translation.add_search(parser)
-    subjects.add_model_options(parser, "a scaling of RoPE, such as 'yarn(factor=4)'")
-    common.add_json(parser)
+_CONTINUING: dict[str, Any] = {"tokens": 64, "samples": 1, "chunk": generation.DEFAULT_CHUNK, "stop": ()}
+_CONTINUING |= {"temperature": 0.0, "top_k": None, "top_p": None, "seed": 0}
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -61,11 +31,11 @@ def main(arguments: argparse.Namespace) -> None:
     with subjects.opened(arguments, TokenModel) as models:
         require(len(models) == 1, f"this takes one model, such as {models[0].name}, and not {len(models)}")
         translates = isinstance(models[0].abstract_model(), Translator)
-        for key, default in (_CONTINUING if translates else _TRANSLATING).items():
+        for key in _CONTINUING if translates else _TRANSLATING:
             require(
-                getattr(arguments, key) == default,
-                f"--{key.replace('_', '-')} cannot apply to {models[0].name}",
+                getattr(arguments, key) is None, f"--{key.replace('_', '-')} cannot apply to {models[0].name}"
             )
+        vars(arguments).update({key: x for key, x in _CONTINUING.items() if getattr(arguments, key) is None})
         (_translate if translates else _continue)(arguments, models[0], prompt)
 
 

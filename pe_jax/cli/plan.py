@@ -6,22 +6,18 @@ import jax
 
 from pe_jax.cli import common
 from pe_jax.console import stdout
+from pe_jax.errors import require
 from pe_jax.models import sharding
-from pe_jax.training import planning
+from pe_jax.training import loading, planning
 
 _LARGEST = 8  # collectives in the table; the JSON has them all
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_config(parser)
-    parser.add_argument(
-        "--topology", required=True, help="a TPU slice such as v5e:16x16, v6e:8x8 or v5p:4x4x4, or h100:N"
-    )
-    common.add_json(parser)
-
-
 def main(arguments: argparse.Namespace) -> None:
-    config = common.single_config(arguments)
+    config, *others = loading.load(arguments.settings).runs
+    require(
+        not others, f"this takes one run, not a sweep of {1 + len(others)}: give each swept key one value"
+    )
     jax.config.update("jax_platforms", "cpu")  # so that the accelerator's library does not look for a chip
     report = planning.plan(config, arguments.topology)
     if arguments.json:

@@ -6,11 +6,6 @@ from pe_jax.cli import common
 from pe_jax.training import loading
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_config(parser)
-    common.add_json(parser)
-
-
 def main(arguments: argparse.Namespace) -> None:
     datasets = (config.make_task().dataset for config in loading.load(arguments.settings).runs)
     rows = [

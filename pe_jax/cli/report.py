@@ -33,13 +33,6 @@ log = logging.getLogger(__name__)
 Summaries = Mapping[str, Summary]
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "runs", nargs="+", metavar="RUN", help="a run's or a sweep's directory, or a file from `eval --json`"
-    )
-    parser.add_argument("--out", metavar="FOLDER", default="report", help="where to write (default: report)")
-
-
 def main(arguments: argparse.Namespace) -> None:
     out = storage.path(arguments.out)
     require(not out.exists() or out.is_dir(), f"--out {out} is a file")
@@ -121,6 +114,7 @@ def _member(stored: run.Run, summaries: Summaries, corpora: dict[str, str], warn
     # Runs that started from different seeds of one sweep are seeds of one another.
     settings |= {
         "data": data,
+        "data.tags": config.data.tags,
         "init_from": config.init_from and re.sub(r",?\bseed=\d+", "", config.init_from),
     }
     tokenizer = stored.tokenizer()
@@ -143,11 +137,11 @@ def _results(path: epath.Path, summaries: Summaries) -> Rows:
         isinstance(content, list) and content and all(isinstance(row, dict) for row in content),
         f"{path} is not a list of rows, as `pe-jax eval ... --json` prints",
     )
-    rows = [{"evaluation": path.stem, "settings": "after training", "scaling": None} | row for row in content]
+    rows = [{"evaluation": path.stem, "settings": "after training", "variant": None} | row for row in content]
     for number, row in enumerate(rows, 1):
         require_choice(f"evaluation in {path}:", row["evaluation"], summaries)
         by, measures = summaries[row["evaluation"]]
-        kinds: dict[str, Any] = {"run": str, "settings": str, "scaling": str | None}
+        kinds: dict[str, Any] = {"run": str, "settings": str, "variant": str | None}
         kinds |= {key: int if key in ("length", "layer", "position", "component") else str for key in by}
         kinds |= {each.key: int | float | None for each in measures if each is measures[0] or each.key in row}
         for key, kind in kinds.items():

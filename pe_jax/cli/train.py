@@ -2,18 +2,13 @@
 
 import argparse
 import importlib
-import json
 
 from pe_jax import storage
 from pe_jax.cli import common
 from pe_jax.cli.eval import COMMANDS as EVALUATIONS
+from pe_jax.data import text
 from pe_jax.training import hosts, loading, run
 from pe_jax.training.loop import Trainer
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_config(parser)
-    common.add_hosts(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -31,6 +26,6 @@ def _compare(experiment: loading.Experiment) -> None:
     folders = [storage.path(config.run_dir) / run.RESULTS for config in experiment.runs]
     for name in EVALUATIONS:
         paths = [path for folder in folders if (path := folder / f"{name}.json").exists()]
-        if rows := [row for path in paths for row in json.loads(path.read_text())]:
+        if rows := [row for path in paths for row in text.read_json(path)]:
             view = importlib.import_module(f"pe_jax.cli.eval.{name}").VIEW
             view.show(rows, experiment.folder / f"{name}.png")

@@ -11,6 +11,7 @@ from pe_jax.errors import UserError, require
 
 SUFFIXES = ".conllu", ".conll"
 
+_LONGEST = 5000  # lines of one sentence
 _ID = re.compile(r"(\d{1,6})(?:([-.])(\d{1,6}))?")
 
 
@@ -60,6 +61,7 @@ def read(path: epath.Path) -> Iterator[Sentence]:
             len(fields) == 10, f"{path}, line {number}: expected 10 fields between tabs, not {len(fields)}"
         )
         rows.append((number, fields))
+        require(len(rows) <= _LONGEST, f"{path}, line {number}: the sentence has over {_LONGEST:,} lines")
     require(rows or not is_new, f"{path} holds no sentence")
     if rows:
         yield _sentence(path, rows, is_new)
@@ -67,13 +69,15 @@ def read(path: epath.Path) -> Iterator[Sentence]:
 
 def depths(heads: Sequence[int]) -> list[int]:
     """How many arcs lie between each word and the root word. One that never reaches it has the sentence's length."""
-    found = []
-    for head in heads:
-        steps = 0
-        while head and steps < len(heads):
-            head, steps = heads[head - 1], steps + 1
-        found.append(steps)
-    return found
+    found = {0: -1}
+    for word in range(1, len(heads) + 1):
+        path = []
+        while word not in found:
+            found[word] = len(heads)  # which stays, if this path comes round to it
+            path.append(word)
+            word = heads[word - 1]
+        found |= {each: min(found[word] + n, len(heads)) for n, each in enumerate(reversed(path), 1)}
+    return [found[word] for word in range(1, len(heads) + 1)]
 
 
 def _sentence(path: epath.Path, rows: list[tuple[int, list[str]]], opens_document: bool) -> Sentence:
@@ -97,7 +101,7 @@ def _sentence(path: epath.Path, rows: list[tuple[int, list[str]]], opens_documen
         if found[2]:
             continue
         require(
-            head.isascii() and head.isdigit(), f"{where}: the head must be a word's number or 0, not {head!r}"
+            re.fullmatch("[0-9]{1,6}", head), f"{where}: the head must be a word's number or 0, not {head!r}"
         )
         start = max(token[0], words[-1].span[1] if words else 0)
         span = (start, start + len(form)) if written[start : token[1]].startswith(form) else token

@@ -2,7 +2,6 @@
 
 import glob
 import itertools
-import json
 import os
 import re
 import sysconfig
@@ -18,6 +17,8 @@ from pe_jax.errors import UserError, optional, require
 
 # A document is its text in pieces, so that it need not fit in memory.
 Document = Iterable[str]
+
+WITH_FIELDS = ".jsonl", ".ndjson", ".json", ".parquet"
 
 _STRAY = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "pydoc_data", "encodings"}
@@ -54,7 +55,7 @@ def documents(paths: Iterable[epath.Path], field: str) -> Iterator[Document]:
         if conllu.is_named(path):
             yield from _treebank(path)
             continue
-        if (suffix := text.suffix(path)) in (".jsonl", ".ndjson", ".json", ".parquet"):
+        if (suffix := text.suffix(path)) in WITH_FIELDS:
             records = _parquet(path, field) if suffix == ".parquet" else _json_lines(path, field)
             yield from (_PIECE.findall(record) for record in records if record.strip())
             continue
@@ -80,12 +81,12 @@ def _treebank(path: epath.Path) -> Iterator[Document]:
 
 def _json_lines(path: epath.Path, field: str) -> Iterator[str]:
     for number, line in text.lines(path):
+        where = f"{path}, line {number}"
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise UserError(f"{path}, line {number}: not JSON Lines, one object a line ({reason})") from None
-        yield _text_of(record, field, f"{path}, line {number}")
+            record = text.parse_json(line, where)
+        except UserError as error:
+            raise UserError(f"{error}. A corpus is JSON Lines, with one object a line") from None
+        yield _text_of(record, field, where)
 
 
 def _parquet(path: epath.Path, field: str) -> Iterator[str]:

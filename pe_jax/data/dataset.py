@@ -59,7 +59,7 @@ class Dataset:
 
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
-        self.manifest = storage.read_manifest(folder / MANIFEST, FORMAT)
+        self.manifest = storage.read_manifest(folder / MANIFEST, FORMAT, "hash", "columns", "splits")
         self.hash: str = self.manifest["hash"]  # of the records, wherever and whenever they were made
         self.syntax: dict[str, Any] | None = self.manifest.get("syntax")  # where any tags came from
         local = Path(folder) if storage.is_local(folder) else _download(folder, self.hash)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import cache, conllu, corpus, dataset, parsers, tagging, tokenizers
+from pe_jax.data import cache, conllu, corpus, dataset, parsers, tagging, text, tokenizers
 from pe_jax.data.dataset import Dataset
 from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.errors import require, require_choice, require_positive
@@ -68,6 +68,10 @@ def prepare(config: DataConfig) -> Dataset:
 
     files = corpus.files(config.path)
     held_out = [] if config.validation_path is None else corpus.files(config.validation_path)
+    if held_out:
+        config.require_unset("data.validation_path is given", "hold_out_every")
+    if not any(text.suffix(path) in corpus.WITH_FIELDS for path in files + held_out):
+        config.require_unset("the corpus has no JSON Lines or Parquet", "text_field")
     require(not set(files) & set(held_out), "data.path and data.validation_path share files")
 
     def documents() -> Labelled:

@@ -15,6 +15,8 @@ __all__ = ["codes", "heads_of", "hexatags", "lift"]
 TERMINAL = "l", "r"
 NON_TERMINAL = "lL", "lR", "rL", "rR", "end"  # the last word has no node after it
 
+_MOST_LIFTS = 500
+
 
 def hexatags(heads: Sequence[int]) -> list[str]:
     """The tags of a projective tree, in reading order: a word's, the next node's, the next word's and so on.
@@ -80,7 +82,13 @@ def lift(heads: Sequence[int]) -> list[int]:
     [2, 0, 2, 2]
     """
     heads = list(heads)
-    while crossing := _crossing(heads):
+    for lifts in itertools.count(1):
+        if not (crossing := _crossing(heads)):
+            break
+        require(
+            lifts <= _MOST_LIFTS,
+            f"a tree of {len(heads)} words needs over {_MOST_LIFTS} lifts to be projective",
+        )
         word = min(crossing, key=lambda word: abs(heads[word - 1] - word))
         heads[word - 1] = heads[heads[word - 1] - 1]
     return heads

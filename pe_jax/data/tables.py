@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from etils import epath
 
@@ -32,12 +33,19 @@ def rows(path: epath.Path, *wanted: str, columns: Sequence[str] = ()) -> Iterato
     found = header(path, *wanted)
     require(found or columns, f"{path} has no header with a column {' or '.join(wanted)}")
     before, separator = (found[0] - 1, found[1]) if found else (0, "\t")
-    lines = io.StringIO(text.read(path)).readlines()[before:]
-    is_quoted = separator != "\t" or (found and lines[0].startswith('"'))
-    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True)  # type: ignore[arg-type]
+    lines = itertools.islice(
+        (line for block in text.blocks(path) for line in io.StringIO(block)), before, None
+    )
+    first = next(lines, "")
+    is_quoted = separator != "\t" or (found and first.startswith('"'))
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    reader = csv.reader(
+        itertools.chain([first], lines), delimiter=separator, quoting=quoting, skipinitialspace=True
+    )
     try:
         names = list(map(name_of, next(reader))) if found else columns
+        for name in wanted:
+            require(names.count(name) < 2, f"{path}, line {before + 1}: two columns are named {name!r}")
         for fields in reader:
             if any(map(str.strip, fields)):
                 where = f"{path}, line {before + reader.line_num}"

@@ -69,12 +69,17 @@ class Tagger:
     def aligned(self, text: str, tokens: Tokens, trees: Sequence[Tree]) -> Tags:
         """A word that lies wholly in a token that an earlier word has, as the ) of `.)` may, loses its tags."""
         places, start = [place for place, each in enumerate(text) if not each.isspace()], 0
-        spans, codes = [], []
+        spans: list[tuple[int, int]] = []
+        codes: list[int] = []
         for tree in trees:
-            heads = syntax.lift(tree.heads)
+            try:
+                heads = syntax.lift(tree.heads)
+            except UserError as error:
+                raise UserError(f"in the sentence {text[places[start] :][:60]!r}, {error}") from None
             self.counts.update(sentences=1, lifted=int(heads != tree.heads), words=len(heads))
             spans += [(places[start + first], places[start + stop - 1] + 1) for first, stop in tree.spans]
-            codes, start = codes + syntax.codes(heads), start + tree.size
+            codes += syntax.codes(heads)
+            start += tree.size
         tags, free = np.zeros(len(tokens), np.uint8), 0
         for code, own in zip(codes, self.tokenizer.spans(text, tokens, spans), strict=True):
             if (first := max(own.start, free)) < min(own.stop, len(tokens)):

@@ -17,6 +17,8 @@ from pe_jax.errors import UserError, optional, require
 
 _BLOCK = 1 << 16  # characters; a block then runs on to the end of its line
 _LONGEST_LINE = 1 << 28
+_LARGEST = 1 << 28  # characters, in a file that is read whole
+_DEEPEST = 100  # lists and objects within one another
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 # Windows-1252, which is Latin-1 but for some punctuation in place of control codes that no text uses.
@@ -33,9 +35,13 @@ def suffix(path: epath.Path) -> str:
     return _uncompressed(path).suffix.lower()
 
 
-def read(path: epath.Path) -> str:
-    """The whole text. See `blocks`."""
-    return "".join(blocks(path))
+def read(path: epath.Path, most: int = _LARGEST) -> str:
+    """The whole text, of up to `most` characters. See `blocks`."""
+    parts, size = [], 0
+    for block in blocks(path, longest=most):
+        require((size := size + len(block)) <= most, f"{path} is too large: it has over {most:,} characters")
+        parts.append(block)
+    return "".join(parts)
 
 
 def read_json(path: epath.Path) -> Any:
@@ -46,8 +52,13 @@ def read_json(path: epath.Path) -> Any:
 def parse_json(content: str, where: str) -> Any:
     """The value of JSON text. A message about a fault starts with `where`."""
     try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
+        found = json.loads(content)
+        if content.count("[") + content.count("{") > _DEEPEST and _is_too_deep(found):
+            raise RecursionError
+        return found
+    except RecursionError:
+        raise UserError(f"{where}: the JSON is nested over {_DEEPEST} deep") from None
+    except ValueError as error:
         line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) and "\n" in content else ""
         raise UserError(f"{where}{line}: not valid JSON ({getattr(error, 'msg', error)})") from None
 
@@ -67,11 +78,23 @@ def _uncompressed(path: epath.Path) -> epath.Path:
     return epath.Path(re.sub(r"(?i)\.(gz|zst|zstd)$", "", path.name))
 
 
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST):
+        members = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, list | dict)
+        )
+        level = [member for own in members for member in own if isinstance(member, list | dict)]
+    return bool(level)
+
+
 def _split(parts: Iterator[str]) -> Iterator[str]:
     return (line for block in parts for line in block.removesuffix("\n").split("\n"))
 
 
-def blocks(path: epath.Path, newline: str | None = None) -> Iterator[str]:
+def blocks(path: epath.Path, newline: str | None = None, longest: int = _LONGEST_LINE) -> Iterator[str]:
     """The text in runs of whole lines, in bounded memory.
 
     Gzip and zstd are known by their content. UTF-16 is decoded, a byte-order mark is dropped, CRLF and CR
@@ -83,8 +106,8 @@ def blocks(path: epath.Path, newline: str | None = None) -> Iterator[str]:
             encoding = _encoding(raw.peek(4096))
             errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
             stream = stack.enter_context(io.TextIOWrapper(raw, encoding, errors, newline))
-            while block := stream.read(_BLOCK) + stream.readline(_LONGEST_LINE):
-                require(len(block) < _LONGEST_LINE, f"{path} has a line of over {_LONGEST_LINE:,} characters")
+            while block := stream.read(_BLOCK) + (rest := stream.readline(longest)):
+                require(len(rest) < longest, f"{path} has a line of over {longest:,} characters")
                 require("\0" not in block, f"{path} is not text: it holds NUL bytes")
                 yield "\n".join(map(_repaired, block.split("\n"))) if _undecoded(block) else block
     except (OSError, EOFError, zlib.error, UnicodeError) as error:

@@ -12,6 +12,8 @@ from jaxtyping import Array, PRNGKeyArray
 from pe_jax.encodings.base import Context, Encoding, Params, clamp
 from pe_jax.errors import require, require_positive
 
+__all__ = ["ConstantScale", "Llama4Scale", "SwanScale", "Temperature"]
+
 
 @dataclasses.dataclass(frozen=True)
 class ConstantScale(Encoding):

@@ -100,8 +100,8 @@ def example(encoding: Encoding, case: Case) -> tuple[dict[str, Any], dict[str, A
         jax.random.key(0), num_heads=case.heads, head_dim=case.head_dim, model_dim=_MODEL_DIM
     )
     params = encoding.project(jax.tree.map(lambda p: np.asarray(p) + 0.3 * normal(*p.shape), params))
-    x = jnp.asarray(normal(batch, total, _MODEL_DIM))
-    layer = Layer(x, *map(jnp.asarray, (q, k, v, positions)), _tags(encoding, x), encoding.least_layers)
+    layer = Layer(*map(jnp.asarray, (normal(batch, total, _MODEL_DIM), q, k, v, positions)))
+    layer = layer._replace(tags=_tags(encoding, layer.x), number=encoding.least_layers)
     side, kv_side, _ = jax.jit(encoding.prepare)(params, layer)
 
     options = {"encoding": encoding, "is_causal": case.is_causal, "window": case.window}

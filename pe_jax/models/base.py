@@ -1,6 +1,6 @@
 """What every model has: a transformer, under a head that its task owns."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
@@ -14,17 +14,11 @@ class Model(nnx.Module):
     """A model for sequences of `length` tokens. Its encodings may reach further."""
 
     description = "a model"  # for messages
+    block: ClassVar[type[Block] | None] = None  # of the body, where its encodings do not decide that
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        vocab_size: int,
-        length: int,
-        key: PRNGKeyArray,
-        block: type[Block] | None = None,
-    ) -> None:
+    def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
         self.vocab_size, self.length = vocab_size, length
-        self.body = Transformer(config, vocab_size, length, key, block)
+        self.body = Transformer(config, vocab_size, length, key, self.block)
 
     @property
     def transformers(self) -> list[Transformer]:

@@ -11,6 +11,8 @@ from pe_jax.models.pattern import Entry, LayerKind, entries
 
 log = logging.getLogger(__name__)
 
+_MOST_LAYERS = 10_000
+
 
 def _is_orderless(entry: Entry) -> bool:
     return entry.encoding == "nope" and not entry.sizes
@@ -52,6 +54,9 @@ class ModelConfig:
     def __post_init__(self) -> None:
         sizes = "layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "norm_epsilon", "init_scale"
         require_positive("model", self, *sizes)
+        require(
+            self.layers <= _MOST_LAYERS, f"model.layers may be at most {_MOST_LAYERS:,}, not {self.layers:,}"
+        )
         require_choice("model.mlp", self.mlp, ("gelu", "swiglu"))
         require_choice("model.norm", self.norm, ("rms", "layer"))
         require_choice("model.dtype", self.dtype, ("float32", "bfloat16"))

@@ -13,7 +13,7 @@ from pe_jax.kernels.call import MASKED
 from pe_jax.kernels.sharded import BATCH, CONTEXT, TENSOR
 from pe_jax.models import sharding
 from pe_jax.models.base import Model
-from pe_jax.models.blocks import Block, Hidden
+from pe_jax.models.blocks import Hidden
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.transformer import embedding
 
@@ -31,16 +31,9 @@ class Pass(NamedTuple):
 class TokenModel(Model):
     """A model whose head gives a distribution over tokens."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        vocab_size: int,
-        length: int,
-        key: PRNGKeyArray,
-        block: type[Block] | None = None,
-    ) -> None:
+    def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
         body_key, head_key = jax.random.split(key)
-        super().__init__(config, vocab_size, length, body_key, block)
+        super().__init__(config, vocab_size, length, body_key)
         can_tie = self.body.width == config.width
         require(can_tie or not config.tie_embeddings, "this head is wider than the embeddings: untie them")
         self.unembed = (

@@ -50,13 +50,14 @@ class Translator(TokenModel):
     """`body` is the decoder. The encoder has as many layers, and the same encoding with parameters of its own."""
 
     description = "a translator"
+    block = Block
 
     def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
         require(config.causal, "model.causal cannot apply: a translator has an encoder and a decoder")
         for part in (part for kind in config.pattern(length) for part in kind.parts):
             is_usable = not (part.causal_only or type(part) in BLOCK_ENCODINGS.values())
             require(is_usable, f"{part} cannot serve both an encoder and a decoder")
-        super().__init__(config, vocab_size, length, key, Block)
+        super().__init__(config, vocab_size, length, key)
         self.encoder = Transformer(
             dataclasses.replace(config, causal=False), vocab_size, length, jax.random.fold_in(key, 2)
         )

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -35,13 +36,18 @@ class Task(abc.ABC):
 
     Config: ClassVar[type[TaskConfig]] = TaskConfig
     evaluations: ClassVar[tuple[str, ...]] = ()  # names from `evaluation.schedule`
+    unused_keys: ClassVar[tuple[str, ...]] = ()  # of the `data` section
 
-    def __init__(self, config: Any, data: DataConfig, length: int) -> None:
-        self.config, self.data, self.length = config, data, length
+    def __init__(
+        self, config: Any, data: DataConfig, length: int, find: Callable[[], Dataset] | None = None
+    ) -> None:
+        """`find` takes the place of `find_dataset`, for a stored run that knows where its data is."""
+        self.config, self.data, self.length, self._find = config, data, length, find
+        data.require_unset(f"task={config.name} has no use for it", *self.unused_keys)
 
     @functools.cached_property
     def dataset(self) -> Dataset:
-        return self.find_dataset()
+        return (self._find or self.find_dataset)()
 
     def find_dataset(self) -> Dataset:
         """The prepared data, which is made if need be."""

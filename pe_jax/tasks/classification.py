@@ -59,12 +59,10 @@ class Classify(Task):
 
     Config: ClassVar[type[TaskConfig]] = ClassifyConfig
     evaluations = ("classification",)
+    unused_keys = ("validation_path", "text_field")
 
     def find_dataset(self) -> Dataset:
         data, layout = self.data, self.config.layout
-        data.require_unset(
-            f"task={self.config.name} reads train and dev files", "validation_path", "text_field"
-        )
         if data.path is None:
             raise UserError(
                 f"task={self.config.name} needs data.path: a folder with a train.tsv and a dev.tsv"

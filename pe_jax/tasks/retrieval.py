@@ -34,6 +34,7 @@ class Retrieval(Language):
 
     Config = RetrievalConfig
     evaluations = ("length", "retrieval")
+    unused_keys = ("parser", "tags")
     has_tags = False  # its problems have no parse
 
     def size(self, split: str) -> int:

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from etils import epath
@@ -21,16 +21,7 @@ from pe_jax.tasks.language import Language
 class Symbolic(Task):
     """A task with a vocabulary of its own."""
 
-    unused_keys: ClassVar[tuple[str, ...]] = (
-        "validation_path",
-        "text_field",
-        "parser",
-        "tags",
-    )  # of the `data` section
-
-    def __init__(self, config: Any, data: DataConfig, length: int) -> None:
-        super().__init__(config, data, length)
-        data.require_unset(f"task={config.name} has no use for it", *self.unused_keys)
+    unused_keys: ClassVar[tuple[str, ...]] = ("validation_path", "text_field", "parser", "tags")
 
     @abc.abstractmethod
     def symbols(self) -> Symbols: ...

@@ -42,10 +42,10 @@ class Translation(Task):
 
     Config = TranslationConfig
     evaluations = ("translation",)
+    unused_keys = ("text_field", "parser", "tags")
 
     def find_dataset(self) -> Dataset:
         data = self.data
-        data.require_unset("task=translation reads plain lines", "text_field", "parser", "tags")
         if data.path is None:
             raise UserError(
                 f"task=translation needs data.path, such as corpus/train for corpus/train.{self.config.source}"

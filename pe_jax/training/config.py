@@ -1,9 +1,11 @@
 """A run's settings: typed sections whose defaults live here and beside the code that reads them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from pe_jax import values
+from pe_jax.data.dataset import Dataset
 from pe_jax.data.prepare import DataConfig
 from pe_jax.errors import require, require_choice, require_positive
 from pe_jax.evaluation.schedule import EvalConfig
@@ -80,8 +82,8 @@ class Config:
         require(0 <= self.seed < 2**31, f"seed must be from 0 to 2^31 - 1, not {self.seed}")
         require(self.run_dir, "run_dir is empty")
 
-    def make_task(self) -> Task:
-        return TASKS[self.task.name](self.task, self.data, self.train.length)
+    def make_task(self, find: Callable[[], Dataset] | None = None) -> Task:
+        return TASKS[self.task.name](self.task, self.data, self.train.length, find)
 
 
 # Keys, and sections, that may change when a run resumes. Where the data lies may; what it is may not.

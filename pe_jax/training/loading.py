@@ -3,24 +3,24 @@
 import dataclasses
 import hashlib
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
 from etils import epath
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from pe_jax import storage, values
-from pe_jax.data import dataset, text
-from pe_jax.errors import UserError, require, unknown
+from pe_jax.data import dataset
+from pe_jax.errors import require, unknown
 from pe_jax.models import public
+from pe_jax.training import files
 from pe_jax.training.config import Config, flatten, is_free_on_resume
 
 PRESETS = Path(__file__).parent.parent / "presets"
 
+_MOST_RUNS = 10_000
 _PATH_KEYS = ("run_dir", "init_from", "data.path", "data.validation_path", "data.cache_dir", "data.parser")
 
 
@@ -52,6 +52,8 @@ def load(arguments: Sequence[str]) -> Experiment:
     distinct = {key: value for key, value in overrides.items() if _names_a_run(key)}
     default = "runs/" + "-".join(filter(None, [name, _label(distinct)]))
     folder = storage.path(values.convert(str, settings.get("run_dir", default), "run_dir"))
+    count = math.prod(map(len, sweep.values()))
+    require(count <= _MOST_RUNS, f"a sweep may have {_MOST_RUNS:,} runs, not {count:,}")
     points = [dict(zip(sweep, point, strict=True)) for point in itertools.product(*sweep.values())]
     runs = [build(_inherit(settings | point) | {"run_dir": str(folder / _label(point))}) for point in points]
     require(len({run.run_dir for run in runs}) == len(runs), "the sweep lists a value twice")
@@ -71,7 +73,7 @@ def build(settings: dict[str, Any]) -> Config:
             raise unknown(
                 "key", key, [name for name in known if name.endswith("." + key.rpartition(".")[2])] or known
             )
-        *sections, last = ["task", "name"] if key == "task" else key.split(".")
+        *sections, last = key.split(".")
         node = tree
         for depth, section in enumerate(sections, 1):
             node = node.setdefault(section, {})
@@ -80,24 +82,6 @@ def build(settings: dict[str, Any]) -> Config:
             )
         node[last] = value
     return values.build(Config, tree)
-
-
-def read(path: epath.Path, *, interpolate: bool = True) -> dict[str, Any]:
-    """A YAML file as dotted keys."""
-    try:
-        tree: Any = OmegaConf.to_container(OmegaConf.create(text.read(path)), resolve=interpolate)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f", line {mark.line + 1}" if mark else ""
-        raise UserError(f"{path}{where}: not valid YAML ({getattr(error, 'problem', error)})") from None
-    except (OmegaConfBaseException, AssertionError, RecursionError) as error:
-        raise UserError(f"{path} is not a config: {str(error).partition(chr(10))[0]}") from None
-    require(isinstance(tree, dict), f"{path} is not a config: it must map keys to values")
-    return {key: value for key, value in flatten(tree).items() if value != {}}
-
-
-def dump(config: Config) -> str:
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
 
 
 def _source(name: str, extending: tuple[epath.Path, ...] = ()) -> tuple[str, dict[str, Any]]:
@@ -109,7 +93,7 @@ def _source(name: str, extending: tuple[epath.Path, ...] = ()) -> tuple[str, dic
             raise unknown("preset", name, presets())
         path = epath.Path(PRESETS, f"{name}.yaml")
     require(path.resolve() not in extending, f"{path} extends itself")
-    own = {_in_full(key): value for key, value in read(path).items()}
+    own = {_in_full(key): value for key, value in files.read(path).items()}
     parent = values.convert(str | None, own.pop("extends", None), "extends")
     inherited = {} if parent is None else _source(parent, (*extending, path.resolve()))[1]
     kept = {key: value for key, value in inherited.items() if key.removeprefix("sweep.") not in own}
@@ -130,7 +114,7 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
         require(
             stored.parent.is_dir() and stored.exists(), f"init_from={name} is not a run or a public model"
         )
-        theirs = read(stored, interpolate=False)
+        theirs = files.read(stored, interpolate=False)
         path = values.convert(str | None, settings.get("data.path", theirs["data.path"]), "data.path")
         same_task = str(settings.get("task.name", theirs["task.name"])).lower() == theirs["task.name"]
         kept = {"model": True, "task": same_task, "data": storage.absolute(path) == theirs["data.path"]}
@@ -157,8 +141,10 @@ def _override(argument: str) -> tuple[str, Any]:
     key, equals, value = argument.partition("=")
     require(key and equals, f"expected key=value, not {argument!r}")
     is_list = key not in _PATH_KEYS and value.startswith("[") and value.endswith("]")
-    items = values.split(value[1:-1]) if value[1:-1].strip() else []
-    return _in_full(key), items if is_list else value
+    if not is_list:
+        return _in_full(key), value
+    values.refuse_grouped(value, key)
+    return _in_full(key), values.split(value[1:-1]) if value[1:-1].strip() else []
 
 
 def _in_full(key: str) -> str:
@@ -170,7 +156,9 @@ def _is_sweep(key: str) -> bool:
 
 
 def _choices(key: str, choices: Any) -> list[Any]:
-    choices = values.split(choices) if isinstance(choices, str) else choices
+    if isinstance(choices, str):
+        values.refuse_grouped(choices, key)
+        choices = values.split(choices)
     require(
         key != "sweep" and isinstance(choices, list) and choices, f"{key} must give each key a list of values"
     )

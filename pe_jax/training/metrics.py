@@ -8,6 +8,7 @@ from typing import Any
 from etils import epath
 
 from pe_jax import storage
+from pe_jax.data import text
 from pe_jax.errors import optional
 
 Row = dict[str, Any]
@@ -16,7 +17,7 @@ Row = dict[str, Any]
 def read(path: epath.Path) -> list[Row]:
     """The rows. A last line that a crash cut short is left out."""
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    return [text.parse_json(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line]
 
 
 class Log:

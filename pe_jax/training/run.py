@@ -19,7 +19,7 @@ from pe_jax.data.dataset import Dataset
 from pe_jax.errors import UserError, require
 from pe_jax.models import public, sharding, weights
 from pe_jax.tasks.base import Task
-from pe_jax.training import checkpoints, hosts, loading, lock
+from pe_jax.training import checkpoints, files, hosts, loading, lock
 from pe_jax.training.config import Config, flatten, is_free_on_resume
 
 FORMAT = 1
@@ -40,17 +40,15 @@ class Run:
     def __init__(self, folder: epath.Path) -> None:
         require(is_run(folder), f"{folder} is not a run directory: it has no {MANIFEST}")
         self.folder = folder
-        self.manifest = storage.read_manifest(folder / MANIFEST, FORMAT)
-        self.config = loading.build(loading.read(folder / CONFIG, interpolate=False))
+        self.manifest = storage.read_manifest(folder / MANIFEST, FORMAT, "data", "parameters")
+        self.config = loading.build(files.read(folder / CONFIG, interpolate=False))
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.stored(self.folder)
 
     def task(self) -> Task:
         """The run's task. It finds its data as `dataset` does."""
-        task = self.config.make_task()
-        task.find_dataset = self.dataset  # type: ignore[method-assign]
-        return task
+        return self.config.make_task(self.dataset)
 
     def dataset(self) -> Dataset:
         """The data that the run was trained on: from where it was prepared, or else prepared again."""
@@ -86,10 +84,10 @@ class Run:
 
     def abstract_model(self, *, trust_code: bool = False) -> Any:
         """The model, with shapes in place of its weights, and with attention left to suit this machine."""
-        files = ", ".join(self.config.model.code_files)
+        code = ", ".join(self.config.model.code_files)
         require(
-            trust_code or not files,
-            f"{self.folder} has its encoding in {files}; pass --trust-code to run that",
+            trust_code or not code,
+            f"{self.folder} has its encoding in {code}; pass --trust-code to run that",
         )
         return nnx.clone(self._traced)
 
@@ -192,5 +190,5 @@ def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[s
         **facts,
     }
     dataset.tokenizer.save(folder)
-    storage.write(folder / CONFIG, loading.dump(config))
+    storage.write(folder / CONFIG, files.dump(config))
     storage.write_json(folder / MANIFEST, manifest)

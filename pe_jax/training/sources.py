@@ -109,7 +109,9 @@ class _Trained(Source):
         if self._is_own(path):
             return self.held_out(None, split).tagged()
         tagger, field = self.tagger(), self._run.config.data.text_field
-        config = prepare.DataConfig(path, text_field=field, parser=tagger.parser and tagger.parser.name)
+        config = prepare.DataConfig(
+            path, text_field=field, parser=tagger.parser.name if tagger.parser else None
+        )
         found = prepare.prepare_held_out(config, tagger.tokenizer)
         identity = self._run.manifest["data"]["syntax"]["identity"]
         require(

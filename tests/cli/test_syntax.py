@@ -67,9 +67,9 @@ def test_three_perplexities_each_under_its_own_name(decoder, rows):
 def test_benchmarks_need_parses_only_to_be_conditional(decoder, pairs, parses, rows, capsys):
     assert main(["eval", "blimp", decoder, "--data", pairs]) == 2
     assert "with --parser" in capsys.readouterr().err
-    assert {row["scaling"] for row in rows("blimp", decoder, "--data", pairs, "--tags=causal")} == {"causal"}
+    assert {row["variant"] for row in rows("blimp", decoder, "--data", pairs, "--tags=causal")} == {"causal"}
     both = rows("blimp", decoder, "--data", pairs, "--parser", parses)
-    assert {row["scaling"] for row in both} == {"causal", "conditional on the parse"}
+    assert {row["variant"] for row in both} == {"causal", "conditional on the parse"}
 
 
 @needs_spacy
@@ -97,7 +97,7 @@ def test_an_encoder_is_conditional_and_fine_tunes_with_tags(data, parses, pairs,
         == 0
     )
     assert (
-        rows("blimp", encoder, "--data", pairs, "--parser", parses)[0]["scaling"]
+        rows("blimp", encoder, "--data", pairs, "--parser", parses)[0]["variant"]
         == "conditional on the parse"
     )
 

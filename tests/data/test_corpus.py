@@ -61,11 +61,11 @@ def test_zstd_and_parquet(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', r"a.jsonl, line 3: not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', r"a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", b'{"body": "a"}', r"line 1: no 'text' field.*body"),
         ("a.jsonl", b'{"text": null}', "must be text"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
-        ("a.jsonl", b"[" * 100_000, "line 1: not JSON"),
+        ("a.jsonl", b"[" * 100_000, "line 1: the JSON is nested over 100"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png is not text"),
         ("a.gz", gzip.compress(b"text" * 100)[:-9], "cannot read .*a.gz"),
     ],

@@ -17,7 +17,7 @@ HOSTILE = '=1+1 | <script>a()</script> [x](y) \\input{z} $^$ 5% a&b #_ "\u4e2d"\
 def member(
     encoding, seed, *losses, settings="", scaling=None, length=128, tokenizer="t", data="d", tokens=9, **keys
 ):
-    about = {"evaluation": "length", "settings": settings, "scaling": scaling, "length": length}
+    about = {"evaluation": "length", "settings": settings, "variant": scaling, "length": length}
     training = Training(
         {"model.encoding": encoding, "model.width": 8} | keys, seed, tokenizer, data, 1, tokens, []
     )

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import pe_jax as pe
-from pe_jax.encodings import ENCODINGS, FIRE, KERPLE, FoX, Shaw
+from pe_jax import FIRE, KERPLE, FoX, Shaw
+from pe_jax.encodings import ENCODINGS
 from pe_jax.encodings.base import Encoding, Prepared
 from pe_jax.encodings.compose import Compose
 from pe_jax.errors import UserError

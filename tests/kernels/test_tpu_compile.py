@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import pe_jax as pe
-from pe_jax.encodings import FIRE, KERPLE, FoX, XPos
+from pe_jax import FIRE, KERPLE, FoX, XPos
 from pe_jax.encodings.base import Layer
 from pe_jax.encodings.compose import Compose
 from pe_jax.encodings.parse import parse

@@ -4,7 +4,7 @@ import pytest
 from etils import epath
 
 from pe_jax.errors import UserError
-from pe_jax.training import loading
+from pe_jax.training import files, loading
 from pe_jax.training.config import Config
 
 
@@ -50,7 +50,7 @@ def test_task_is_short_for_its_name_in_a_sweep_too():
 
 def test_naming_a_runs_own_corpus_again_keeps_its_split(tmp_path):
     (config,) = loading.load([f"data.path={tmp_path}/a", "data.hold_out_every=7"]).runs
-    (tmp_path / "config.yaml").write_text(loading.dump(config))
+    (tmp_path / "config.yaml").write_text(files.dump(config))
     found = [loading.load([f"init_from={tmp_path}", f"data.path={tmp_path}/{name}"]).runs[0] for name in "ab"]
     assert [each.data.hold_out_every for each in found] == [7, 10]
 
@@ -72,8 +72,8 @@ def test_a_file_extends_another_or_a_preset(tmp_path):
 def test_every_preset_loads_and_is_stored_without_loss(preset, tmp_path):
     for config in loading.load([preset]).runs:
         config = dataclasses.replace(config, run_dir="odd ${name}: é")
-        (tmp_path / "config.yaml").write_text(loading.dump(config))
-        assert loading.build(loading.read(epath.Path(tmp_path / "config.yaml"), interpolate=False)) == config
+        (tmp_path / "config.yaml").write_text(files.dump(config))
+        assert loading.build(files.read(epath.Path(tmp_path / "config.yaml"), interpolate=False)) == config
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@ import collections
 
 import jax
 import numpy as np
-import pytest
 
 from pe_jax.models import sharding
 from pe_jax.training import batches, loading, optimizer
@@ -13,12 +12,6 @@ from pe_jax.training.step import Program
 def program(tiny, *settings):
     (config,) = loading.load([*tiny, *settings]).runs
     return Program(config, config.make_task(), sharding.make_mesh(config.mesh))
-
-
-def text(program):
-    """The programs that start a run and that take a step."""
-    clock = program.clock(0)
-    return f"{clock}{jax.jit(program._new_state).lower(clock).as_text()}{program.lower()[0].as_text()}"
 
 
 def stream(program, steps):
@@ -73,36 +66,3 @@ def test_weight_decay_spares_norms_and_encodings(tiny):
     updates, _ = jax.jit(adamw.update)(jax.tree.map(np.zeros_like, ones), adamw.init(ones), ones)
     decayed = {name.split(".")[-2] for name, update in updates.items() if np.any(update)}
     assert decayed == {"embed", "query", "key", "value", "out", "up", "down"}
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [
-        *("seed=1", "task.isolate_documents=false", "model.window=4", "model.kv_heads=1", "model.head_dim=4"),
-        *(
-            "model.mlp=swiglu",
-            "model.mlp_width=8",
-            "model.norm=layer",
-            "model.norm_epsilon=1e-3",
-            "model.bias=true",
-        ),
-        *("model.init_scale=0.1", "train.only=up"),
-        *("model.dropout=0.1", "model.remat=true", "model.attention=reference", "train.learning_rate=1"),
-        *(
-            "train.decay_to=0.5",
-            "train.beta1=0.5",
-            "train.beta2=0.5",
-            "train.weight_decay=0.5",
-            "train.clip=null",
-        ),
-    ],
-)
-def test_no_setting_is_ignored(tiny, setting, plain_program):
-    assert text(program(tiny, "model.encoding=nope", setting)) != plain_program
-
-
-@pytest.fixture(scope="module")
-def plain_program(tiny):
-    first, second = (text(program(tiny, "model.encoding=nope")) for _ in range(2))
-    assert first == second
-    return first

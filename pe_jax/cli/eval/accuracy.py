@@ -3,15 +3,15 @@
 import argparse
 import dataclasses
 
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.errors import UserError
 from pe_jax.evaluation import accuracy, plots
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.evaluation.subject import Progress, Rows, Subject
-from pe_jax.tasks.problems import HELD_OUT, Problems
+from pe_jax.tasks.problems import Problems
 from pe_jax.training.sources import Source
 
-VIEW = subjects.View(
+VIEW = views.View(
     "accuracy",
     columns={
         "run": "",
@@ -26,16 +26,6 @@ VIEW = subjects.View(
     summary=Summary(("split", "lengths"), (Metric("accuracy"), Metric("loss", "loss on the answer"))),
     condense=accuracy.overall,
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    parser.add_argument("--split", choices=HELD_OUT, help="(default: test)")
-    for option, meaning in {
-        "--longest": "the length of the longest problem (default: task.test_length)",
-        "--problems": "how many to ask (default: task.held_out)",
-    }.items():
-        parser.add_argument(option, action=subjects.Count, metavar="N", help=meaning)
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Sample
 from pe_jax.evaluation.subject import Progress, Rows, Subject
@@ -11,21 +11,9 @@ from pe_jax.models.base import Model
 from pe_jax.training.sources import Source
 
 
-def configure(parser: argparse.ArgumentParser, *, multiple: int = 1, sequences: int = 16) -> None:
-    """By default the sample has `sequences`, each of `multiple` x the training length."""
-    subjects.configure(parser)
-    parser.add_argument("--data", metavar="PATH", help="text to read (default: each run's validation split)")
-    meaning = f"of each sequence (default: {multiple} x the training length, as far as the text and the encoding allow)"
-    parser.add_argument("--length", action=subjects.Count, metavar="N", help=meaning)
-    meaning = f"how many to read (default: {sequences})"
-    parser.add_argument("--sequences", action=subjects.Count, metavar="N", default=sequences, help=meaning)
-    parser.add_argument("--untrained", action="store_true", help="add each model with new random weights")
-    parser.set_defaults(multiple=multiple)
-
-
 def measure(
     arguments: argparse.Namespace,
-    view: subjects.View,
+    view: views.View,
     evaluate: Callable[[Subject, Sample, Progress], Rows],
     check: Callable[[str, Model], None] = lambda name, model: None,
 ) -> None:

@@ -3,26 +3,17 @@
 import argparse
 import functools
 
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.data.benchmarks import blimp
 from pe_jax.evaluation import benchmarks, plots
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "blimp",
     columns={"run": "", "paradigm": "", "accuracy": ".3f", "standard_error": ".3f", "items": ","},
     plot=functools.partial(plots.dots, key="paradigm", value="accuracy", error="standard_error"),
     summary=Summary(("paradigm",), (Metric("accuracy"),)),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    subjects.add_tags(parser, "causal", "conditional")
-    parser.add_argument(
-        "--data", metavar="PATH", required=True, help="BLiMP's folder of .jsonl files, or one"
-    )
-    subjects.add_limit(parser, "pairs of each paradigm")
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -3,12 +3,12 @@
 import argparse
 import functools
 
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.data.benchmarks import choice
 from pe_jax.evaluation import benchmarks, plots
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "choice",
     columns={
         "run": "",
@@ -25,16 +25,6 @@ VIEW = subjects.View(
         ("benchmark",), (Metric("accuracy"), Metric("normalised", "accuracy, normalised by length"))
     ),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    subjects.add_tags(parser, "causal")
-    parser.add_argument(
-        "--data", metavar="PATH", required=True, help="a published file, or a folder or glob of them"
-    )
-    subjects.add_limit(parser, "questions of each file")
-    subjects.add_context(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

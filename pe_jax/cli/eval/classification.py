@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.evaluation import classification, plots
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.evaluation.subject import Progress, Rows
@@ -18,7 +18,7 @@ def _plot(rows: Rows) -> Figure:
     )
 
 
-VIEW = subjects.View(
+VIEW = views.View(
     "classification",
     columns={
         "run": "",
@@ -32,10 +32,6 @@ VIEW = subjects.View(
     plot=_plot,
     summary=Summary(("split", "metric"), (Metric("score"),)),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ import argparse
 import jax
 
 from pe_jax import values
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.encodings import parse
 from pe_jax.errors import require
 from pe_jax.evaluation.analyses import discriminability
@@ -17,24 +17,12 @@ from pe_jax.training.sources import Source
 _MEASURES = "mean_cosine", "adjacent_cosine", "least_distance", "uniformity", "effective_rank"
 _SIZE = 512
 
-VIEW = subjects.View(
+VIEW = views.View(
     "discriminability",
     columns={"run": "", "table": "", "length": ",", **dict.fromkeys(_MEASURES, ".3f")},
     plot=discriminability.plot,
     summary=Summary(("table",), tuple(map(Metric, _MEASURES))),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser, needs_runs=False)
-    parser.add_argument(
-        "--encoding", help="in place of RUN, such as 'penorm,penorm(of=learned, form=centred)'"
-    )
-    for option, meaning in {
-        "--length": f"of the table (default: a run's training length, or {_SIZE})",
-        "--width": f"of the table of an --encoding (default: {_SIZE})",
-    }.items():
-        parser.add_argument(option, action=subjects.Count, metavar="N", help=meaning)
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -57,7 +45,7 @@ def main(arguments: argparse.Namespace) -> None:
         return discriminability.evaluate(text, encoding, params, length, width)
 
     if arguments.encoding:
-        subjects.show(
+        views.show(
             arguments, VIEW, [row for text in values.split(arguments.encoding) for row in of_text(text)]
         )
         return

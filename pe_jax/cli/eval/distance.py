@@ -2,22 +2,18 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.evaluation import statistics
 from pe_jax.evaluation.analyses import distance
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "distance",
     columns={"run": "", "layer": "d", "kind": "", "mean_distance": ".1f"},
     plot=distance.plot,
     summary=Summary(("layer",), (Metric("mean_distance"),)),
     condense=lambda rows: statistics.means(rows, ("layer", "kind"), "mean_distance"),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

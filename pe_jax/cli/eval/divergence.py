@@ -3,7 +3,7 @@
 import argparse
 import functools
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.errors import require
 from pe_jax.evaluation.analyses import divergence
 from pe_jax.evaluation.analyses.samples import Sample
@@ -11,17 +11,12 @@ from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.evaluation.subject import Progress, Rows, Subject
 from pe_jax.training import sources
 
-VIEW = subjects.View(
+VIEW = views.View(
     "divergence",
     columns={"run": "", "layer": "d", "divergence": ".3f", "mean_over_heads": ".3f"},
     plot=divergence.plot,
     summary=Summary(("layer",), (Metric("divergence"),)),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser)
-    parser.add_argument("--against", metavar="RUN", required=True, help="the model to compare each with")
 
 
 def main(arguments: argparse.Namespace) -> None:

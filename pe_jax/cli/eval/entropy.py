@@ -2,22 +2,18 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.evaluation import statistics
 from pe_jax.evaluation.analyses import entropy
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "entropy",
     columns={"run": "", "position": ",", "entropy": ".2f", "uniform": ".2f"},
     plot=entropy.plot,
     summary=Summary(("kind", "position"), (Metric("entropy"),)),
     condense=lambda rows: statistics.means(rows, ("position",), "entropy", "uniform"),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser, multiple=4)
 
 
 def main(arguments: argparse.Namespace) -> None:

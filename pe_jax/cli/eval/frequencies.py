@@ -2,22 +2,18 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.evaluation import statistics
 from pe_jax.evaluation.analyses import frequencies
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "frequencies",
     columns={"run": "", "layer": "d", "band": "", "query": ".3f", "key": ".3f", "phase": ".3f"},
     plot=frequencies.plot,
     summary=Summary(("band",), (Metric("query", "query size"), Metric("key", "key size"), Metric("phase"))),
     condense=lambda rows: statistics.means(rows, ("layer", "band"), "query", "key", "phase"),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

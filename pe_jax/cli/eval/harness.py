@@ -8,29 +8,18 @@ import sys
 from typing import Any
 
 from pe_jax import storage, values
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.errors import optional, require, require_choice
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.evaluation.subject import Progress, Rows, Subject
 
-VIEW = subjects.View(
+VIEW = views.View(
     "harness",
     columns={"run": "", "measure": "", "value": ",.4f", "standard_error": ".4f", "items": ",", "cut": ","},
     plot=functools.partial(plots.dots, key="measure", value="value", error="standard_error"),
     summary=Summary(("measure",), (Metric("value"),)),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    parser.add_argument("--tasks", required=True, help="the harness's names, such as hellaswag,arc_easy")
-    parser.add_argument("--include-path", metavar="FOLDER", help="your own tasks, whose files may run code")
-    parser.add_argument(
-        "--shots", type=int, metavar="N", help="examples in each prompt (default: the task's)"
-    )
-    subjects.add_limit(parser, "items of each task")
-    subjects.add_context(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

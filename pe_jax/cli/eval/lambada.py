@@ -3,12 +3,12 @@
 import argparse
 import functools
 
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.data.benchmarks import lambada
 from pe_jax.evaluation import benchmarks, plots
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "lambada",
     columns={
         "run": "",
@@ -21,15 +21,6 @@ VIEW = subjects.View(
     plot=functools.partial(plots.dots, key=None, value="accuracy", error="standard_error"),
     summary=Summary((), (Metric("accuracy"), Metric("loss", "loss on the last word"))),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    parser.add_argument(
-        "--data", metavar="PATH", required=True, help="lambada_test.jsonl, or the original .txt"
-    )
-    subjects.add_limit(parser, "passages")
-    subjects.add_context(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

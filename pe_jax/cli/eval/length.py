@@ -4,13 +4,13 @@ import argparse
 import logging
 
 from pe_jax import values
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.evaluation import length, plots
 from pe_jax.evaluation.report.tables import Metric, Summary
 
 log = logging.getLogger(__name__)
 
-VIEW = subjects.View(
+VIEW = views.View(
     "length",
     columns={
         "run": "",
@@ -30,16 +30,6 @@ VIEW = subjects.View(
     summary=Summary(("length",), (Metric("loss"), Metric("gain", "gain over the cut context"))),
     compare=length.compare,
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    subjects.add_tags(parser, "causal")
-    parser.add_argument("--data", metavar="PATH", help="text to score (default: each run's validation split)")
-    parser.add_argument("--lengths", help="such as 128,1k,8k (default: 1, 2, 4 and 10 x the training length)")
-    parser.add_argument(
-        "--tokens", help=f"targets to score (default: {length.DEFAULT_TOKENS}, or fewer at great lengths)"
-    )
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -3,15 +3,14 @@
 import argparse
 import functools
 
-from pe_jax import storage
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.data import phenomena
 from pe_jax.errors import require
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import linguistics
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "linguistics",
     columns={
         "run": "",
@@ -30,27 +29,12 @@ VIEW = subjects.View(
     condense=linguistics.with_totals,
 )
 
-_READERS = {
-    "treebank": (
-        phenomena.from_treebank,
-        "CoNLL-U files, for parts of speech, features, relations and depth",
-    ),
-    "blimp": (phenomena.from_blimp, "BLiMP's folder, for each of its paradigms"),
-    "sets": (phenomena.from_files, "your own .jsonl files"),
-}
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    for name, (_, meaning) in _READERS.items():
-        parser.add_argument(f"--{name}", metavar="PATH", type=storage.absolute, help=meaning)
-    subjects.add_limit(parser, "sentences, pairs or lines of each file")
-    parser.add_argument("--untrained", action="store_true", help="add each model with new random weights")
+_READERS = {"treebank": phenomena.from_treebank, "blimp": phenomena.from_blimp, "sets": phenomena.from_files}
 
 
 def main(arguments: argparse.Namespace) -> None:
     found: phenomena.Phenomena = {}
-    for name, (read, _) in _READERS.items():
+    for name, read in _READERS.items():
         own = read(path, arguments.limit) if (path := getattr(arguments, name)) else {}
         require(not found.keys() & own, f"two phenomena are named {', '.join(found.keys() & own)}")
         found |= own

@@ -2,14 +2,15 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, subjects, views
+from pe_jax.errors import require_choice
 from pe_jax.evaluation import retrieval
 from pe_jax.evaluation.analyses import mass
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.tasks import needles
 from pe_jax.training.sources import Source
 
-VIEW = subjects.View(
+VIEW = views.View(
     "mass",
     columns={"run": "", "kind": "", "part": "", "mass": ".3f", "tokens": ".3f"},
     plot=mass.plot,
@@ -17,12 +18,9 @@ VIEW = subjects.View(
 )
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser)
-    parser.add_argument("--task", choices=needles.KINDS, default="passkey", help="(default: passkey)")
-
-
 def main(arguments: argparse.Namespace) -> None:
+    require_choice("--task", arguments.task, needles.KINDS)
+
     def problems(source: Source) -> list[needles.Problem]:
         grid = retrieval.Grid(
             [arguments.task], [analyses.length_for(source, arguments)], [0.5], arguments.sequences

@@ -3,14 +3,14 @@
 import argparse
 import functools
 
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.errors import require
 from pe_jax.evaluation import perplexity, plots
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.evaluation.subject import Progress, Rows, Subject
 from pe_jax.training.sources import Source
 
-VIEW = subjects.View(
+VIEW = views.View(
     "perplexity",
     columns={
         "run": "",
@@ -27,20 +27,6 @@ VIEW = subjects.View(
     plot=functools.partial(plots.dots, key="split", value="loss", error="loss_margin"),
     summary=Summary(("split", "length"), (Metric("loss"), Metric("perplexity"), Metric("bits_per_byte"))),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    subjects.add_tags(parser, "causal", "conditional", "joint")
-    text = parser.add_mutually_exclusive_group()
-    text.add_argument("--data", metavar="PATH", help="text to score (default: each run's validation split)")
-    text.add_argument("--split", choices=("validation", "test"), help="of each run's own data")
-    for option, meaning in {
-        "--length": "the window (default: each model's training length)",
-        "--stride": "how far it moves (default: half of it)",
-        "--tokens": "score only the first N targets",
-    }.items():
-        parser.add_argument(option, action=subjects.Count, metavar="N", help=meaning)
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -2,11 +2,11 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.evaluation.analyses import probes
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "probes",
     columns={
         "run": "",
@@ -20,10 +20,6 @@ VIEW = subjects.View(
     plot=probes.plot,
     summary=Summary(("positions", "stream", "layer"), (Metric("relative_error", "error over chance"),)),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser, multiple=2, sequences=192)
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -3,15 +3,14 @@
 import argparse
 import functools
 
-from pe_jax.cli import common
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import views
 from pe_jax.data import text
 from pe_jax.errors import require
 from pe_jax.evaluation import accuracy, plots
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.training import run
 
-VIEW = subjects.View(
+VIEW = views.View(
     "ranks",
     columns={
         "run": "",
@@ -23,14 +22,6 @@ VIEW = subjects.View(
     plot=functools.partial(plots.dots, key=None, value="reciprocal_rank", error="standard_error"),
     summary=Summary((), (Metric("reciprocal_rank", "mean reciprocal rank"),)),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a sweep's directory, or each of its runs'")
-    parser.add_argument(
-        "--plot", metavar="FILE", help="a .png, .pdf or .svg (default: in the runs' directory)"
-    )
-    common.add_json(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -46,4 +37,4 @@ def main(arguments: argparse.Namespace) -> None:
             f"{stored.folder} repeats another's task, seed and encoding",
         )
         entrants[config.model.encoding] = found[0]["accuracy"]
-    subjects.show(arguments, VIEW, accuracy.ranks(contests))
+    views.show(arguments, VIEW, accuracy.ranks(contests))

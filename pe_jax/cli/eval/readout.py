@@ -2,11 +2,11 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.evaluation.analyses import readout
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "readout",
     columns={
         "run": "",
@@ -21,10 +21,6 @@ VIEW = subjects.View(
     summary=Summary(("layer",), (Metric("alignment"), Metric("random", "alignment of random projections"))),
     condense=readout.by_head,
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

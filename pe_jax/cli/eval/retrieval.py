@@ -3,12 +3,12 @@
 import argparse
 
 from pe_jax import values
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.evaluation import length, plots, retrieval
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.tasks import needles
 
-VIEW = subjects.View(
+VIEW = views.View(
     "retrieval",
     columns={
         "run": "",
@@ -31,20 +31,6 @@ VIEW = subjects.View(
         ),
     ),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    parser.add_argument("--tasks", help=f"some of {','.join(needles.KINDS)} (default: all)")
-    parser.add_argument("--lengths", help="such as 128,1k,8k (default: 1, 2, 4 and 10 x the training length)")
-    parser.add_argument("--depths", help="from 0, the start, to 1, the end (default: 0,0.25,0.5,0.75,1)")
-    parser.add_argument("--trials", type=int, help=f"problems a cell (default: {retrieval.DEFAULT_TRIALS})")
-    parser.add_argument("--seed", type=int, help="of the problems (default: 0)")
-    parser.add_argument(
-        "--data",
-        metavar="PATH",
-        help="the filler (default: a run's validation split, or a repeated sentence)",
-    )
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -2,11 +2,11 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.evaluation.analyses import roles
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "roles",
     columns={
         "run": "",
@@ -23,10 +23,6 @@ VIEW = subjects.View(
         ("layer",), (*map(Metric, roles.TERMS), Metric("total", "divergence over the three terms"))
     ),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

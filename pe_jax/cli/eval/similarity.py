@@ -2,22 +2,18 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.evaluation import statistics
 from pe_jax.evaluation.analyses import similarity
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "similarity",
     columns={"run": "", "stream": "", "layer": "d", "adjacency": ".3f", "cosine": ".3f"},
     plot=similarity.plot,
     summary=Summary(("stream", "layer"), (Metric("adjacency"),)),
     condense=lambda rows: statistics.means(rows, ("stream", "layer"), "adjacency", "cosine"),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

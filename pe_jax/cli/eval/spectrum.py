@@ -2,11 +2,11 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.evaluation.analyses import geometry
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "spectrum",
     columns={
         "run": "",
@@ -23,10 +23,6 @@ VIEW = subjects.View(
     ),
     condense=lambda rows: [row for row in rows if row["component"] <= 3],
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -2,20 +2,16 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.evaluation.analyses import structure
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "structure",
     columns={"run": "", "target": "", "stream": "", "layer": "d", "r_squared": ".3f"},
     plot=structure.plot,
     summary=Summary(("target", "stream", "layer"), (Metric("r_squared"),)),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser, sequences=256)
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -2,20 +2,16 @@
 
 import argparse
 
-from pe_jax.cli.eval import analyses, subjects
+from pe_jax.cli.eval import analyses, views
 from pe_jax.evaluation.analyses import geometry
 from pe_jax.evaluation.report.tables import Metric, Summary
 
-VIEW = subjects.View(
+VIEW = views.View(
     "subspaces",
     columns={"run": "", "layer": "d", "angle": "", "degrees": ".1f", "random": ".1f"},
     plot=geometry.plot_subspaces,
     summary=Summary(("angle", "layer"), (Metric("degrees"),)),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    analyses.configure(parser, sequences=64)
 
 
 def main(arguments: argparse.Namespace) -> None:

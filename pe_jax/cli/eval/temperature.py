@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from pe_jax import storage
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.errors import require
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.report.tables import Metric, Summary
@@ -23,21 +23,12 @@ def _plot(rows: Rows) -> Figure:
     return plots.panels(rows, "run", "head", "layer", {"factor": "factor on the logits"})
 
 
-VIEW = subjects.View(
+VIEW = views.View(
     "temperature",
     columns={"run": "", "layer": "d", "head": "d", "factor": ".3f"},
     plot=_plot,
     summary=Summary(("layer",), (Metric("factor"),)),
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    parser.add_argument("--length", action=subjects.Count, metavar="N", required=True, help="to fit at")
-    parser.add_argument("--out", metavar="FOLDER", required=True, help="for the new runs, one for each RUN")
-    parser.add_argument("--data", metavar="PATH", help="text to fit on (default: each run's training split)")
-    parser.add_argument("--steps", action=subjects.Count, metavar="N", default=200, help="(default: 200)")
-    parser.add_argument("--batch-size", action=subjects.Count, metavar="N", default=8, help="(default: 8)")
 
 
 def main(arguments: argparse.Namespace) -> None:

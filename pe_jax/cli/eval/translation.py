@@ -3,7 +3,7 @@
 import argparse
 import functools
 
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.evaluation import plots, translation
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.evaluation.subject import Progress, Rows, Subject
@@ -11,7 +11,7 @@ from pe_jax.models import beam
 from pe_jax.models.translator import Translator
 from pe_jax.training.sources import Source
 
-VIEW = subjects.View(
+VIEW = views.View(
     "translation",
     columns={
         "run": "",
@@ -26,22 +26,6 @@ VIEW = subjects.View(
     summary=Summary(("metric",), (Metric("score"),)),
     compare=translation.compare,
 )
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    parser.add_argument(
-        "--data", metavar="PREFIX", help="of two aligned files (default: each run's validation split)"
-    )
-    subjects.add_limit(parser, "sentences")
-    add_search(parser)
-
-
-def add_search(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--beams", type=int, help=f"for a translator (default: {beam.Search.beams})")
-    parser.add_argument(
-        "--penalty", type=float, help=f"on short translations (default: {beam.Search.penalty})"
-    )
 
 
 def search(arguments: argparse.Namespace) -> beam.Search:

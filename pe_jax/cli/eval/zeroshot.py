@@ -4,15 +4,14 @@ import argparse
 import functools
 from collections.abc import Callable
 
-from pe_jax import storage
-from pe_jax.cli.eval import subjects
+from pe_jax.cli.eval import subjects, views
 from pe_jax.data.benchmarks import blimp, choice, lambada
 from pe_jax.errors import require
 from pe_jax.evaluation import benchmarks, plots, statistics
 from pe_jax.evaluation.report.tables import Metric, Summary
 from pe_jax.evaluation.subject import Progress, Rows, Subject, stages
 
-VIEW = subjects.View(
+VIEW = views.View(
     "zeroshot",
     columns={
         "run": "",
@@ -36,15 +35,6 @@ _NAMES = {
 }
 
 Benchmark = Callable[[Subject, Progress], Rows]  # whose last row is its only one, or their mean
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    for key, name in _NAMES.items():
-        option = f"--{key.replace('_', '-')}"
-        parser.add_argument(option, metavar="PATH", type=storage.absolute, help=f"{name}'s file or folder")
-    subjects.add_limit(parser, "items of each file")
-    subjects.add_context(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

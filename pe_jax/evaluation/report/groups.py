@@ -25,7 +25,7 @@ class Training:
 
 @dataclasses.dataclass(frozen=True)
 class Member:
-    """A model's results, which each name their evaluation, settings and scaling."""
+    """A model's results, which each name their evaluation, settings and variant."""
 
     name: str
     rows: Rows
@@ -97,14 +97,14 @@ def curves(groups: Groups) -> Table:
 
 
 def tables(groups: Groups, summaries: Mapping[str, Summary]) -> list[Table]:
-    """Only results of one evaluation with the same settings share a table. A scaling makes a group of its own."""
+    """Only results of one evaluation with the same settings share a table. Each variant is a group of its own."""
     found: dict[tuple[str, str], dict[str, dict[int, Rows]]] = {}
     for name, members in groups.items():
         for seed, member in enumerate(members):
-            for row in sorted(member.rows, key=lambda row: row["scaling"] or ""):
-                variant = f"{name} + {row['scaling']}" if member.training and row["scaling"] else name
+            for row in sorted(member.rows, key=lambda row: row["variant"] or ""):
+                label = f"{name} + {row['variant']}" if member.training and row["variant"] else name
                 by_group = found.setdefault((row["evaluation"], row["settings"]), {})
-                by_group.setdefault(variant, {}).setdefault(seed, []).append(row)
+                by_group.setdefault(label, {}).setdefault(seed, []).append(row)
     return [
         table
         for evaluation, summary in summaries.items()

@@ -1,5 +1,3 @@
 """Flash attention for TPUs, in Pallas. docs/tpu.md explains the design."""
 
-from pe_jax.kernels.tpu.attention import attend, refusal
-
-__all__ = ["attend", "refusal"]
+from pe_jax.kernels.tpu.attention import attend, refusal  # noqa: F401 (for `dispatch`)

@@ -1,0 +1,22 @@
+"""Where the names of `pe_jax.__all__` come from."""
+
+from pe_jax.encodings import logit_scales, scalings
+from pe_jax.encodings.alibi import ALiBi
+from pe_jax.encodings.base import Context, Encoding, Layer, Prepared, Tokens
+from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.fire import FIRE
+from pe_jax.encodings.fox import FoX
+from pe_jax.encodings.kerple import KERPLE
+from pe_jax.encodings.learned import Learned
+from pe_jax.encodings.nope import NoPE
+from pe_jax.encodings.penorm import PeNorm
+from pe_jax.encodings.pope import PoPE, pope
+from pe_jax.encodings.rope import RoPE, rope
+from pe_jax.encodings.shaw import Shaw
+from pe_jax.encodings.sinusoidal import Sinusoidal
+from pe_jax.encodings.sipe import SiPE
+from pe_jax.encodings.t5 import T5Bias
+from pe_jax.encodings.xl import TransformerXL
+from pe_jax.encodings.xpos import XPos
+from pe_jax.errors import UserError
+from pe_jax.kernels.attention import attention

@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Runs one experiment of docs/three-streams.md, and writes its figures to studies/results/. Run it again to resume.
+#
+#   studies/encoders.sh EXPERIMENT [DATA]
+#
+# EXPERIMENT: encoders, and after it linguistics or encoders_glue; or gpt2. DATA, or else $PE_JAX_DATA, holds books/,
+# wikitext-2/, ud/, blimp/ and glue/.
+source "$(dirname "$0")/common.sh"
+
+models=$runs/encoders
+streams=$models/encoding=streams_width=16
+learned=$models/encoding=learned
+
+# A probe is scored on other documents than it is fitted to, so each of WikiText's articles becomes a file.
+articles=$runs/wikitext
+if [ ! -d "$articles" ]; then
+  mkdir -p "$articles"
+  awk -v to="$articles" '/^ = [^=]/ && last ~ /^ *$/ { close(file); file = to "/" (1000 + n++) ".txt" } file { print > file } { last = $0 }' \
+    "$data"/wikitext-2/wiki.{valid,test}.raw
+fi
+
+case $experiment in
+  encoders)
+    pe-jax train three_streams 'sweep.seed=[0,1,2]' data.path="$data/books" run_dir="$models"
+    pe-jax eval spectrum "$streams",seed=? "$learned",seed=? --data "$articles" --sequences 128 --plot "$models/spectrum.png"
+    pe-jax eval subspaces "$learned",seed=? --data "$articles" --sequences 512 --plot "$models/subspaces.png"
+    pe-jax eval structure "$models" --data "$articles" --sequences 512
+    keep '^(length.*,loss,|spectrum|subspaces|structure)' "$models"
+    (
+      cd "$models"
+      pe-jax eval spectrum encoding={streams_width=16,learned},seed=0 --data ../wikitext --sequences 128 --plot "$OLDPWD/docs/spectrum.png"
+      pe-jax eval roles encoding=streams* --data ../wikitext --sequences 128 --plot "$OLDPWD/docs/roles.png" >"$OLDPWD/studies/results/roles.txt"
+    )
+    ;;
+  linguistics)
+    for seed in 0 1 2; do
+      pe-jax eval linguistics "$streams,seed=$seed" "$models"/encoding={learned,t5,rope},seed=$seed --limit 300 \
+        --treebank "$data/ud/en_ewt-ud-dev.conllu" --blimp "$data/blimp" --plot "$models/linguistics-$seed.png"
+    done | sed "s|$models/||" >studies/results/linguistics.txt
+    ;;
+  encoders_glue)
+    for task in CoLA SST-2 RTE STS-B; do
+      fine_tune $task "$streams,seed=0" "$models/encoding=rope,seed=0"
+    done
+    keep '^classification' "$runs/$experiment"/*
+    ;;
+  gpt2)
+    gpt2=hf:openai-community/gpt2
+    pe-jax eval spectrum $gpt2 --data "$articles" --length 1k --sequences 1 --plot "$runs/gpt2-spectrum.png" >studies/results/gpt2.txt
+    pe-jax eval subspaces $gpt2 --data "$articles" --length 128 --plot "$runs/gpt2-subspaces.png" >>studies/results/gpt2.txt
+    ;;
+  *) unknown ;;
+esac

@@ -1,0 +1,94 @@
+"""What an earlier release stored opens whole. Each format has a folder in `stored/`, which is never made again."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+from pe_jax import runs, storage
+from pe_jax.cli import main
+from pe_jax.data import dataset, tagged
+from pe_jax.errors import UserError
+from pe_jax.training import checkpoints, run
+from tests import processes
+
+STORED = processes.ROOT / "tests/stored"
+
+
+@pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
+def folder(request, tmp_path, monkeypatch):
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.setattr(pickle, name, None)
+    return shutil.copytree(STORED / request.param, tmp_path / "stored é")
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_each_format_has_a_sample():
+    assert (STORED / f"format-{max(run.FORMAT, checkpoints.FORMAT, dataset.FORMAT)}").is_dir()
+
+
+def test_a_prepared_set_has_its_text_and_its_tags(folder):
+    data, expected = (
+        dataset.Dataset(storage.path(folder / "prepared")),
+        json.loads((folder / "expected.json").read_text()),
+    )
+    record = data.splits["validation"].tagged().record(0)
+    assert data.tokenizer.decode(tagged.plain(record)) == expected["text"]
+    assert tagged.tags(record).tolist() == expected["tags"]
+
+
+def test_a_run_gives_its_logits_and_its_text(folder):
+    model, expected = runs.load(folder / "run"), json.loads((folder / "expected.json").read_text())
+    tokens = model.encode(expected["prompt"])
+    assert model.decode(tokens) == expected["prompt"]
+    np.testing.assert_allclose(model.logits(tokens[None])[0, -1, -8:], expected["logits"], atol=1e-4)
+    assert model.generate([expected["prompt"]], tokens=4) == [expected["continuation"]]
+    assert [x.shape for x in model.states(tokens[None])] == [(1, len(tokens), 8)]
+    with pytest.raises(UserError, match="tokens must be from 0"):
+        model.logits([[9999]])
+
+
+def test_a_run_is_reported_and_resumes(folder, monkeypatch):
+    monkeypatch.setattr("pe_jax.evaluation.plots.render", lambda figure, kind: b"")
+    assert main(["report", str(folder / "run"), f"--out={folder}/report"]) == 0
+    before, places = (
+        processes.losses(folder / "run"),
+        (f"run_dir={folder}/run", f"data.path={folder}/prepared"),
+    )
+    assert main(["train", str(folder / "run/config.yaml"), *places, f"train.steps={before[-1][0] + 2}"]) == 0
+    *earlier, _, (_, loss) = processes.losses(folder / "run")
+    assert earlier == before
+    assert loss == pytest.approx(json.loads((folder / "expected.json").read_text())["later_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("run.json", '"format": ', '"format": 9', "upgrade pe_jax"),
+        ("run.json", '"data"', '"other"', "is damaged"),
+        ("config.yaml", "encoding: ", "encoding: FOLDER/planted.py:Planted+", "--trust-code"),
+        (
+            "config.yaml",
+            "encoding: sipe(of=",
+            "encoding: sipe(of=FOLDER/planted.py:Planted+",
+            "cannot come from a file",
+        ),
+        (
+            "config.yaml",
+            "seed: 0",
+            "seed: !!python/object/apply:runpy.run_path [FOLDER/planted.py]",
+            "not valid YAML",
+        ),
+    ],
+)
+def test_opening_a_run_runs_none_of_its_code(folder, tmp_path, file, old, new, message):
+    (tmp_path / "planted.py").write_text("raise SystemExit('it ran')")
+    edit(folder / "run" / file, old, new.replace("FOLDER", str(tmp_path)))
+    with pytest.raises(UserError, match=message):
+        runs.load(folder / "run")

@@ -1,0 +1,122 @@
+"""What a release promises to keep. After adding to it, run `python -m tests.test_surface` to pin that too."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+
+import jax
+
+import pe_jax as pe
+from pe_jax import cli
+from pe_jax.encodings import BLOCK_ENCODINGS, ENCODINGS
+from pe_jax.encodings.scalings import SCALINGS
+from pe_jax.models import weights
+from pe_jax.tasks import TASKS
+from pe_jax.training import loading
+from pe_jax.training.config import Config, flatten
+from tests.processes import ROOT
+
+PINNED = ROOT / "tests/surface.txt"
+
+# Checkpoints store weights by name. Between them these have every one.
+MODELS = [
+    (
+        "model.encoding=penorm(of=learned)+conv(2)+pope+t5+kerple+fox+fire+shaw+temperature",
+        "model.mlp=swiglu",
+    ),
+    (
+        "model.encoding=sipe(site=key_value)",
+        "model.bias=true",
+        "model.norm=layer",
+        "model.tie_embeddings=false",
+    ),
+    ("model.encoding=streams", "task=masked", "model.causal=false"),
+    ("model.encoding=rope", "task=translation"),
+    ("model.encoding=nope", "task=glue"),
+]
+
+
+def signature(function):
+    """Without annotations, which may change."""
+    found = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in found.parameters.values()]
+    return re.sub(r" at 0x\w+", "", str(found.replace(parameters=bare, return_annotation=found.empty)))
+
+
+def python():
+    for path in sorted((ROOT / "pe_jax").rglob("*.py")):
+        if "\n__all__ = " not in path.read_text():
+            continue
+        module = importlib.import_module(
+            ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        )
+        for name in module.__all__:
+            item, full = getattr(module, name), f"{module.__name__}.{name}"
+            is_opaque = inspect.ismodule(item) or name in ("UserError", "Trained")
+            yield full + ("" if is_opaque else signature(item))
+            members = (
+                vars(item).keys() - (vars(pe.Encoding) if item is not pe.Encoding else ())
+                if inspect.isclass(item)
+                else []
+            )
+            for key in sorted(key for key in members if not key.startswith("_")):
+                if inspect.isroutine(member := getattr(item, key)):
+                    yield f"{full}.{key}{signature(member)}"
+                elif isinstance(member, property):
+                    yield f"{full}.{key}"
+
+
+def commands(table=cli.COMMANDS, prefix="pe-jax"):
+    for name, (_, add_options, subcommands) in table.items():
+        add_options(parser := argparse.ArgumentParser(add_help=False))
+        yield f"{prefix} {name}: {' '.join(sorted(x for each in parser._actions for x in each.option_strings))}"
+        yield from commands(subcommands or {}, f"{prefix} {name}")
+
+
+def configs():
+    yield from (f"config {key}={value}" for key, value in flatten(dataclasses.asdict(Config())).items())
+    for kind, table in {"encoding": ENCODINGS | BLOCK_ENCODINGS, "scaling": SCALINGS}.items():
+        yield from (f"{kind} {name}{signature(cls)}" for name, cls in table.items())
+    yield from (f"task {name}{signature(cls.Config)}" for name, cls in TASKS.items())
+    yield from (f"preset {name}" for name in loading.presets())
+
+
+def weight_names():
+    for settings in MODELS:
+        (config,) = loading.load(["model.layers=1", *settings]).runs
+        model = jax.eval_shape(lambda c=config: c.make_task().model(c.model, jax.random.key(0)))
+        yield from (f"weight {name}" for name in weights.split(model)[1])
+
+
+def surface():
+    return list(dict.fromkeys([*python(), *commands(), *configs(), *weight_names()]))
+
+
+def test_the_surface_is_as_pinned():
+    """A line may gain an optional argument at its end, or a flag. Nothing else may change."""
+    assert surface() == PINNED.read_text().splitlines()
+
+
+def test_help_imports_nothing_heavy():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["jax", "numpy", "matplotlib", "rich"]))
+from pe_jax import cli
+for words in [[], *([name] for name in cli.COMMANDS), *(["eval", name] for name in cli.EVALUATIONS)]:
+    try:
+        cli.main([*words, "--help"])
+    except SystemExit as leaving:
+        assert leaving.code == 0
+"""
+    printed = subprocess.run(
+        [sys.executable, "-c", script], check=True, cwd=ROOT, capture_output=True, text=True
+    )
+    assert printed.stdout.count("usage:") == 1 + len(cli.COMMANDS) + len(cli.EVALUATIONS)
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n")

@@ -1,0 +1,274 @@
+"""Every setting changes an output, or raises."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from pe_jax import values
+from pe_jax.cli import main
+from pe_jax.encodings import BLOCK_ENCODINGS, ENCODINGS
+from pe_jax.encodings.parse import parse
+from pe_jax.encodings.scalings import SCALINGS
+from pe_jax.errors import UserError
+from pe_jax.models.config import ModelConfig
+from pe_jax.models.transformer import Transformer
+from pe_jax.tasks import TASKS
+from pe_jax.training import loading
+from pe_jax.training.config import Config
+from pe_jax.training.loop import Trainer
+from tests import processes, toys
+from tests.training.test_step import program
+
+OF_THE_PROGRAM = [
+    "seed=1",
+    "model.encoding=alibi",
+    "model.window=4",
+    "model.layers=2",
+    "model.width=8",
+    "model.heads=4",
+    "model.kv_heads=1",
+    "model.head_dim=4",
+    "model.mlp=swiglu",
+    "model.mlp_width=8",
+    "model.norm=layer",
+    "model.norm_epsilon=1e-3",
+    "model.bias=true",
+    "model.dropout=0.1",
+    "model.init_scale=0.1",
+    "model.tie_embeddings=false",
+    "model.dtype=bfloat16",
+    "model.remat=true",
+    "model.attention=xla",
+    "train.steps=99",
+    "train.batch_size=4",
+    "train.length=8",
+    "train.accumulate=2",
+    "train.learning_rate=1",
+    "train.warmup_steps=5",
+    "train.decay_to=0.5",
+    "train.beta1=0.5",
+    "train.beta2=0.5",
+    "train.weight_decay=0.5",
+    "train.clip=null",
+    "train.only=up",
+]
+OF_THE_DATA = "data.path=HERE", "data.validation_path=HERE", "data.hold_out_every=3", "data.cache_dir=HERE"
+OF_THE_LOOP = [
+    "train.log_every=5",
+    "train.checkpoint_every=2",
+    "train.keep_checkpoints=3",
+    "train.keep_every=4",
+    "train.tensorboard=true",
+    "train.profile=true",
+    "eval.every=7",
+    "eval.lengths=8",
+    "eval.tokens=12",
+]
+REFUSED = [
+    "init_from=nowhere",
+    "task.name=jsb",
+    "model.causal=false",
+    "data.text_field=body",
+    "data.tokenizer=nothing",
+    "data.vocab_size=300",
+    "data.parser=nothing",
+    "data.tags=shuffled",
+    "eval.trials=3",
+    "mesh.data=2",
+    "mesh.fsdp=2",
+    "mesh.context=2",
+    "mesh.tensor=2",
+]
+
+
+def test_every_key_is_tried():
+    tried = {
+        each.partition("=")[0] for each in (*OF_THE_PROGRAM, *OF_THE_DATA, *OF_THE_LOOP, *REFUSED, "run_dir")
+    }
+    assert tried == set(values.keys(Config))
+
+
+def traced(function, *arguments):
+    """All that a function would compute."""
+    found = jax.make_jaxpr(function)(*arguments)
+    return f"{found}{[np.asarray(each).tolist() for each in found.consts]}"
+
+
+def text(tiny, *settings):
+    own = program(tiny, "model.encoding=nope", "model.attention=reference", *settings)
+    clock = own.clock(0)
+    return f"{clock}{traced(own._new_state, clock)}{traced(own._step, own.state, own.batch, clock)}"
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    first, second = text(tiny), text(tiny)
+    assert first == second
+    return first
+
+
+@pytest.mark.parametrize("setting", OF_THE_PROGRAM)
+def test_it_changes_the_program(tiny, setting, plain):
+    assert text(tiny, setting) != plain
+
+
+@pytest.mark.parametrize("setting", OF_THE_DATA)
+def test_it_changes_the_data(tiny, setting, tmp_path):
+    (tmp_path / "a.txt").write_text("salt and wind")
+    before, after = (toys.task(*tiny, *own).dataset for own in ([], [setting.replace("HERE", str(tmp_path))]))
+    assert after.folder.parent == tmp_path if "cache_dir" in setting else after.hash != before.hash
+
+
+def test_they_change_what_the_loop_leaves(tiny, tmp_path):
+    assert main(["train", *tiny, "model.attention=reference", *OF_THE_LOOP, f"run_dir={tmp_path}"]) == 0
+    rows = processes.rows(tmp_path)
+    assert [row["step"] for row in rows] == [1, 5, 7, 10, 12]
+    assert [row["step"] for row in rows if "validation_loss/8" in row] == [7, 12]
+    assert sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir()) == [4, 8, 10, 12]
+    assert json.loads((tmp_path / "results/length.json").read_text())[0]["tokens"] == 12
+    assert all(any((tmp_path / name).iterdir()) for name in ("tensorboard", "profile"))
+
+
+@pytest.mark.parametrize("setting", REFUSED)
+def test_it_is_refused_where_it_cannot_apply(tiny, setting):
+    with pytest.raises(UserError):
+        Trainer(loading.load([*tiny, "model.encoding=nope", "model.attention=reference", setting]).runs[0])
+
+
+def other(table, name, field):
+    """A value for an option that is not its default."""
+    if (key := f"{name}.{field.name}") in table or field.name in table:
+        return table.get(key, table.get(field.name))
+    return not field.default if isinstance(field.default, bool) else 2 * field.default
+
+
+ENCODING_OPTIONS = {
+    "length": 40,
+    "width": 8,
+    "fraction": 0.5,
+    "centre": 9,
+    "first_layer": 2,
+    "site": "additive",
+}
+ENCODING_OPTIONS |= {
+    "rope.layout": "interleaved",
+    "layout": "half",
+    "kerple.form": "power",
+    "form": "centred",
+}
+ENCODING_OPTIONS |= {
+    "of": "learned",
+    "scaling": "linear(factor=2)",
+    "phase_init": "uniform",
+    "magnitude": "relu",
+}
+ENCODING_OPTIONS |= {"minimum": 0.5, "mlp": "mixed", "residual": "normalised", "reads": "both"}
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in ENCODINGS | BLOCK_ENCODINGS if dataclasses.fields(parse(name))]
+)
+def test_an_encodings_options_change_the_model(name):
+    def whole(encoding):
+        settings = {"encoding": encoding, "causal": name in ENCODINGS, "tie_embeddings": False}
+        config = ModelConfig(layers=2, width=16, heads=2, attention="reference", **settings)
+        return (
+            jax.jit(lambda key, x: Transformer(config, 9, 24, key)(x))
+            .lower(key, np.zeros((1, 24), int))
+            .as_text()
+        )
+
+    fields, key = dataclasses.fields(parse(name)), jax.random.key(0)
+    found = [name, *(f"{name}({field.name}={other(ENCODING_OPTIONS, name, field)})" for field in fields)]
+    assert len(set(map(whole, [name, *found]))) == len(found)
+
+
+SCALING_OPTIONS = {"factor": 3, "original_length": 64, "attention_factor": 2, "keep": 0.5}
+SCALING_OPTIONS |= {"short_factor": (3,) * 32, "long_factor": (3,) * 32}
+
+
+@pytest.mark.parametrize("name", SCALINGS)
+def test_a_scalings_options_change_its_frequencies_or_its_amplitude(name):
+    fields = [
+        field for field in dataclasses.fields(SCALINGS[name]) if field.name != "length"
+    ]  # `at_length` sets it
+    given = {"original_length": 2048, "short_factor": (1,) * 32, "long_factor": (2,) * 32}
+    given = {field.name: given[field.name] for field in fields if field.name in given}
+
+    def whole(**change):
+        fixed = [SCALINGS[name](**given | change).at_length(length) for length in (32, 8192)]
+        return repr([(each.frequencies(1e4, 32).tolist(), each.amplitude) for each in fixed])
+
+    assert whole() not in [whole(**{field.name: other(SCALING_OPTIONS, name, field)}) for field in fields]
+
+
+TASK_OPTIONS = {
+    "kinds": "span",
+    "min_length": 3,
+    "max_length": 30,
+    "test_length": 50,
+    "max_shift": 3,
+    "held_out": 9,
+    "share": 0.9,
+}
+TASK_OPTIONS |= {
+    "source": "fr",
+    "target": "fr",
+    "subset": "qqp",
+    "texts": "other",
+    "label": "other",
+    "classes": "0,1",
+}
+TASK_OPTIONS |= {"validation": "b", "test": "c", "region": 300, "gap": 20, "soft_masked": "skip"}
+
+
+@pytest.fixture(scope="module")
+def files(tiny, tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("files"), np.random.default_rng(0)
+    for language in ("en", "de", "fr"):
+        (folder / f"pairs.{language}").write_text(f"{language}\n" * 20)
+    for name in ("train.tsv", "dev.tsv"):
+        rows = [f"a{n}\t{n % 2}\t{n}\ta\tb\tc\t0" for n in range(20)]
+        (folder / name).write_text(
+            "\n".join(["text\tlabel\tother\tsentence\tquestion1\tquestion2\tis_duplicate", *rows])
+        )
+    (folder / "a.fa").write_text(
+        "".join(f">{x}\n{''.join(rng.choice(list('ACGTACGTa'), 3000))}\n" for x in "abc")
+    )
+    return {
+        **dict.fromkeys(("language", "masked", "retrieval"), tiny[:2]),
+        **dict.fromkeys(("classify", "glue"), (f"data.path={folder}", tiny[1])),
+        "translation": (f"data.path={folder}/pairs", tiny[1]),
+        "genome": (f"data.path={folder}/a.fa", "task.region=500", "task.gap=10"),
+    }
+
+
+# One task for each set of options. The one of `midi` is in tests/tasks/test_music.py, beside its files.
+@pytest.mark.parametrize(
+    "name",
+    list(
+        {
+            tuple(values.keys(cls.Config)): name for name, cls in TASKS.items() if name not in ("jsb", "midi")
+        }.values()
+    ),
+)
+def test_a_tasks_options_change_its_examples_or_its_loss(name, files):
+    def whole(*settings):
+        task = toys.task(f"task={name}", "train.length=256", *files.get(name, ()), *settings)
+        examples = [task.example("train", 0, np.random.default_rng(n)) for n in range(12)]
+        facts = task.dataset.hash, task.size("train"), task.size("validation") if name not in files else 0
+        batch = {key: x[None] for key, x in examples[0].items()}
+        config = ModelConfig("rope", layers=1, causal=name != "masked", attention="reference")
+        loss = name in ("translation", "classify") and traced(
+            lambda key: task.loss(task.model(config, key), batch, None), jax.random.key(0)
+        )
+        return repr((facts, loss, [x.tolist() for each in examples for x in each.values()]))
+
+    fields = dataclasses.fields(TASKS[name].Config)[1:]
+    settings = [f"task.{field.name}={other(TASK_OPTIONS, name, field)}" for field in fields]
+    by_name = ["task.region=null", "task.gap=null", "task.validation=b"]
+    found = [whole(), *(whole(*by_name * (x in ("task.validation=b", "task.test=c")), x) for x in settings)]
+    assert len(set(found)) == len(found)
