@@ -55,6 +55,13 @@ def convert(kind: Any, value: Any, key: str) -> Any:
         raise UserError(f"{key} must be {_KINDS[kind]}, not {value!r}") from None
 
 
+def _refuse(kind: Any, value: Any, key: str) -> None:
+    raise UserError(f"{key} follows from the length of the input, and cannot be set")
+
+
+BY_LENGTH = {"convert": _refuse}  # the metadata of a field that `at_length` overwrites
+
+
 def split(text: str, separator: str = ",") -> list[str]:
     """Splits at each separator that is outside brackets.
 

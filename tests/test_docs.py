@@ -12,11 +12,27 @@ from tests.processes import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def code(name):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL))
+
+
 @pytest.mark.parametrize("name", ["README.md", "docs/attention.md", "docs/encodings.md"])
 def test_the_examples_run(name):
     scope = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)), scope)
+    exec(code(name), scope)
     assert scope["out"].shape == scope["v"].shape
+
+
+def test_the_examples_of_syntax_and_of_a_trained_model_run():
+    stored = str(ROOT / "tests/stored/format-1/run")
+    scope = {}
+    exec(
+        (code("docs/sipe.md") + code("docs/python.md")).replace("runs/quickstart/encoding=pope", stored),
+        scope,
+    )
+    assert scope["codes"] == [2, 6, 4, 10]
+    assert scope["logits"].shape[:2] == scope["tokens"].shape
+    assert len(scope["texts"]) == 2
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)

@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from pe_jax.encodings.angles import geometric
 from pe_jax.errors import require, require_positive
+from pe_jax.values import BY_LENGTH
 
 __all__ = ["NTK", "DynamicNTK", "Linear", "Llama3", "LongRoPE", "Proportional", "Scaling", "YaRN"]
 
@@ -52,7 +53,7 @@ class _Stretch(Scaling):
 
     factor: float | None = None
     original_length: int | None = None
-    length: int | None = dataclasses.field(default=None, kw_only=True)
+    length: int | None = dataclasses.field(default=None, kw_only=True, metadata=BY_LENGTH)
 
     def __post_init__(self) -> None:
         name = type(self).__name__

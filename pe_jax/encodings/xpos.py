@@ -10,6 +10,7 @@ from jaxtyping import Array
 from pe_jax.encodings.base import Context, Encoding, Params
 from pe_jax.encodings.rope import RoPE
 from pe_jax.errors import require
+from pe_jax.values import BY_LENGTH
 
 # In units of `scale_base`. The fastest pair's factor is e^60 this far from the centre; float32 ends at e^88.
 _REACH = 48
@@ -30,7 +31,7 @@ class XPos(Encoding):
 
     base: float = 10_000.0
     scale_base: int = 512
-    centre: int = 0
+    centre: int = dataclasses.field(default=0, kw_only=True, metadata=BY_LENGTH)
 
     def __post_init__(self) -> None:
         require(self.base > 0 and self.scale_base > 0, f"the options of {self} must be positive")

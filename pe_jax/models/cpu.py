@@ -36,7 +36,7 @@ def keep_freed_memory() -> None:
 
 def dot_general(x: Array, kernel: Array, *arguments: Any, **options: Any) -> Array:
     """A linear layer's product."""
-    if not is_target():
+    if not is_target() or x.dtype != "float32":
         return lax.dot_general(x, kernel, *arguments, **options)
     return _product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
 

@@ -11,7 +11,7 @@ from pe_jax.data import tagged
 from pe_jax.errors import require
 from pe_jax.kernels.call import MASKED
 from pe_jax.kernels.sharded import BATCH, CONTEXT, TENSOR
-from pe_jax.models import sharding
+from pe_jax.models import cpu, sharding
 from pe_jax.models.base import Model
 from pe_jax.models.blocks import Hidden
 from pe_jax.models.config import ModelConfig
@@ -84,7 +84,7 @@ class TokenModel(Model):
         return sharding.constrain(head.embedding[...].astype(self.body.config.dtype), "vocabulary")
 
     def _padded_logits(self, hidden: Hidden, table: Array) -> Array:
-        logits = jnp.einsum("btw,vw->btv", hidden, table, preferred_element_type=jnp.float32)
+        logits = cpu.dot_general(hidden, table.T, (([2], [0]), ([], [])), preferred_element_type=jnp.float32)
         if len(table) > self.vocab_size:
             logits = jnp.where(
                 jax.lax.broadcasted_iota(int, logits.shape, 2) < self.vocab_size, logits, MASKED

@@ -22,7 +22,7 @@ VARIANTS = [
     "pope(magnitude=identity, phase=false)",
     "t5(num_buckets=8, max_distance=20)",
     "kerple(form=power)",
-    "xpos(scale_base=16, base=500, centre=100)",
+    "xpos(scale_base=16, base=500)",
     "fire(threshold=40, hidden=5)",
     "shaw(left=9, right=4)",
     "swan(base=7.5)",

@@ -138,7 +138,7 @@ def test_text_gives_the_scaling_back(scaling):
         ("linear", "or a factor"),
         ("linear(factor=0)", "must be positive"),
         ("linear(factr=2)", "did you mean 'linear.factor'"),
-        ("linear(factor=2, length=9)", "no use for a length"),
+        ("linear(factor=2, length=9)", "cannot be set"),
         ("longrope(original_length=8k)", "needs short_factor"),
         ("llama3(factor=8, original_length=8k, low_freq_factor=4)", "low_freq_factor < high_freq_factor"),
         ("evil.py:Scaling", "cannot read the"),

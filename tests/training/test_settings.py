@@ -138,6 +138,16 @@ def test_it_is_refused_where_it_cannot_apply(tiny, setting):
         Trainer(loading.load([*tiny, "model.encoding=nope", "model.attention=reference", setting]).runs[0])
 
 
+def settable(cls):
+    return [field for field in dataclasses.fields(cls) if field.metadata != values.BY_LENGTH]
+
+
+@pytest.mark.parametrize("encoding", ["xpos(centre=9)", "rope(scaling=dynamic(length=9))"])
+def test_what_a_model_would_overwrite_is_refused(encoding):
+    with pytest.raises(UserError, match="cannot be set"):
+        parse(encoding)
+
+
 def other(table, name, field):
     """A value for an option that is not its default."""
     if (key := f"{name}.{field.name}") in table or field.name in table:
@@ -149,7 +159,6 @@ ENCODING_OPTIONS = {
     "length": 40,
     "width": 8,
     "fraction": 0.5,
-    "centre": 9,
     "first_layer": 2,
     "site": "additive",
 }
@@ -181,7 +190,7 @@ def test_an_encodings_options_change_the_model(name):
             .as_text()
         )
 
-    fields, key = dataclasses.fields(parse(name)), jax.random.key(0)
+    fields, key = settable(parse(name)), jax.random.key(0)
     found = [name, *(f"{name}({field.name}={other(ENCODING_OPTIONS, name, field)})" for field in fields)]
     assert len(set(map(whole, [name, *found]))) == len(found)
 
@@ -192,9 +201,7 @@ SCALING_OPTIONS |= {"short_factor": (3,) * 32, "long_factor": (3,) * 32}
 
 @pytest.mark.parametrize("name", SCALINGS)
 def test_a_scalings_options_change_its_frequencies_or_its_amplitude(name):
-    fields = [
-        field for field in dataclasses.fields(SCALINGS[name]) if field.name != "length"
-    ]  # `at_length` sets it
+    fields = settable(SCALINGS[name])
     given = {"original_length": 2048, "short_factor": (1,) * 32, "long_factor": (2,) * 32}
     given = {field.name: given[field.name] for field in fields if field.name in given}
 
