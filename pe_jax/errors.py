@@ -3,6 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
 
 
@@ -52,6 +53,7 @@ def optional(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         fault = "" if module.startswith(error.name or "") else f" ({error})"
+        source = "." if (Path(__file__).parent.parent / "pyproject.toml").exists() else "pe-jax"
         raise UserError(
-            f"this needs {module}, from the {extra!r} extra: pip install '.[{extra}]'{fault}"
+            f"this needs {module}, from the {extra!r} extra: pip install '{source}[{extra}]'{fault}"
         ) from error

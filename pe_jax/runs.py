@@ -31,10 +31,11 @@ class Trained:
         return self._subject.train_length
 
     def encode(self, text: str) -> Int[np.ndarray, "T"]:
-        """The text as the model reads a document: after the separator, or between an encoder's special tokens."""
-        subject = self._subject
-        document = np.insert(subject.tokenizer.encode(text), 0, subject.tokenizer.separator)
-        return subject.model.opened(subject.with_tags([document], [text])[0])
+        """The text as the model reads a document: after the separator, or between an encoder's special tokens.
+
+        For an encoder that reads tags, each number also has its token's tag, from bit 24 up.
+        """
+        return self._subject.model.opened(self._subject.documents([text])[0])
 
     def decode(self, tokens: Sequence[int] | Int[np.ndarray, "T"]) -> str:
         """The text of the tokens. Special ones give nothing."""
@@ -90,14 +91,21 @@ class Trained:
         return tokens.astype(np.int32)
 
 
-def load(name: str | os.PathLike, *, scaling: str | None = None, trust_code: bool = False) -> Trained:
+def load(
+    name: str | os.PathLike,
+    *,
+    scaling: str | None = None,
+    parser: str | None = None,
+    trust_code: bool = False,
+) -> Trained:
     """Opens a run's newest checkpoint, `hf:NAME`, or a folder in Hugging Face's format.
 
     Args:
         scaling: As `--scaling` takes one, such as "yarn(factor=4)".
+        parser: As `--parser`, for an encoder that reads tags.
         trust_code: Whether to import the Python file that a run names as its encoding.
     """
-    source = sources.one(os.fspath(name), trust_code=trust_code)
+    source = sources.one(os.fspath(name), trust_code=trust_code, parser=parser)
     model = source.abstract_model()
     require(
         isinstance(model, LanguageModel), f"{name} is {model.description}, and this needs a language model"

@@ -52,7 +52,8 @@ def convert(kind: Any, value: Any, key: str) -> Any:
     try:
         return {int: _integer, float: _real, bool: _boolean, str: _text}[kind](value)
     except (ValueError, TypeError, OverflowError):
-        raise UserError(f"{key} must be {_KINDS[kind]}, not {value!r}") from None
+        hint = ". YAML reads yes, no, on and off so, unless they are in quotes" * (type(value) is bool)
+        raise UserError(f"{key} must be {_KINDS[kind]}, not {value!r}{hint}") from None
 
 
 def _refuse(kind: Any, value: Any, key: str) -> None:
@@ -80,11 +81,12 @@ def split(text: str, separator: str = ",") -> list[str]:
 
 
 def refuse_grouped(listing: str, where: str) -> None:
-    """Raises if a list has what may be one number with a comma in it, as 1,024 and 8,192 are and 64,128 is not."""
-    for found in re.finditer(r"(?<![\w.])(?=([1-9]\d{0,2},\d{3})(?![\w.]))", listing):
-        whole = int(found[1].replace(",", ""))
+    """Raises if a list has what may be one number with a comma in it, as 1,500 and 49,152 are and 64,128 is not."""
+    for found in re.finditer(r"(?<![\w.])(?=(([1-9]\d{0,2}),(\d{3}))(?![\w.]))", listing):
+        first, second, whole = int(found[2]), int(found[3]), int(found[2] + found[3])
+        is_round = whole % 1024 == 0 and (first * second).bit_count() > 1
         require(
-            whole % 1000 >= 100 and whole.bit_count() > 1,
+            first >= 8 and second >= 100 and not is_round,
             f"{where}: {found[1]} could be one number or two. Write {whole}, or put a space after the comma",
         )
 
@@ -113,8 +115,6 @@ def _word(value: Any) -> Any:
 
 
 def _real(value: Any) -> float:
-    if isinstance(value, str) and re.fullmatch(r"\d{1,3}(,\d{3})+", value.strip()):
-        value = value.replace(",", "")
     if isinstance(value, bool) or not math.isfinite(float(value)):
         raise ValueError
     return float(value)
@@ -123,6 +123,8 @@ def _real(value: Any) -> float:
 def _integer(value: Any) -> int:
     if type(value) is int:
         return value
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", value.strip()):
+        value = value.replace(",", "")  # only here: in any other number it may be a decimal comma
     in_k = isinstance(value, str) and value.strip().lower().endswith("k")
     number = _real(value.strip()[:-1]) * 1024 if in_k else _real(value)
     if not number.is_integer():

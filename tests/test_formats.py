@@ -11,7 +11,7 @@ from pe_jax import runs, storage
 from pe_jax.cli import main
 from pe_jax.data import dataset, tagged
 from pe_jax.errors import UserError
-from pe_jax.training import checkpoints, run
+from pe_jax.training import checkpoints, loading, run
 from tests import processes
 
 STORED = processes.ROOT / "tests/stored"
@@ -92,3 +92,38 @@ def test_opening_a_run_runs_none_of_its_code(folder, tmp_path, file, old, new, m
     edit(folder / "run" / file, old, new.replace("FOLDER", str(tmp_path)))
     with pytest.raises(UserError, match=message):
         runs.load(folder / "run")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key"),
+    [
+        ("encoding: ", "encoding: FOLDER/planted.py:Planted+", "model.encoding"),
+        ("parser: null", "parser: FOLDER", "data.parser"),
+    ],
+)
+def test_training_from_a_run_runs_none_of_its_code(folder, tmp_path, old, new, key):
+    (tmp_path / "config.cfg").write_text("which makes the folder a spaCy model")
+    edit(folder / "run/config.yaml", old, new.replace("FOLDER", str(tmp_path)))
+    (tmp_path / "mine.yaml").write_text(f"extends: {folder}/run/config.yaml", "utf-8")
+    for source in (f"{folder}/run/config.yaml", f"{tmp_path}/mine.yaml", f"init_from={folder}/run"):
+        with pytest.raises(UserError, match=f"could run code: name that in {key}"):
+            loading.load([source, "data.path=other"])
+
+
+def test_a_stored_parser_is_loaded_only_when_trusted(folder, tmp_path):
+    (tmp_path / "config.cfg").write_text("which makes the folder a spaCy model")
+    edit(folder / "run/config.yaml", "parser: null", f"parser: {tmp_path}")
+    with pytest.raises(UserError, match="could run code"):
+        run.Run(storage.path(folder / "run")).parser()
+
+
+def test_a_run_carries_its_own_encoding(tiny, tmp_path, monkeypatch):
+    (home := tmp_path / "c++ (old, 2)").mkdir()
+    (home / "mine.py").write_text("import pe_jax\nclass Mine(pe_jax.RoPE): pass")
+    monkeypatch.chdir(home)
+    settings = "model.encoding=mine.py:Mine", "model.attention=reference", "train.steps=1"
+    assert main(["train", *tiny, *settings, f"run_dir={tmp_path}/run"]) == 0
+    (home / "mine.py").unlink()
+    with pytest.raises(UserError, match="--trust-code"):
+        runs.load(tmp_path / "run")
+    assert runs.load(tmp_path / "run", trust_code=True).train_length == 16

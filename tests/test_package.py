@@ -59,8 +59,26 @@ def test_values_as_people_write_them(kind, written, meant):
 
 
 @pytest.mark.parametrize(
-    ("kind", "written"), [(int, "1.5"), (int, True), (float, "nan"), (float, "0,5"), (bool, "2"), (int, None)]
+    ("kind", "written"),
+    [
+        (int, "1.5"),
+        (int, True),
+        (float, "nan"),
+        (float, "0,5"),
+        (float, "0,001"),
+        (float, "1,500"),
+        (int, "0,010"),
+        (bool, "2"),
+        (int, None),
+    ],
 )
 def test_values_that_make_no_sense(kind, written):
     with pytest.raises(UserError, match="key must be"):
         values.convert(kind, written, "key")
+
+
+@pytest.mark.parametrize("written", ["1,536", "1,280", "8,192", "10,240", "49,152", "128,000", "64, 2,048"])
+def test_a_list_that_may_hold_a_grouped_number_is_refused(written):
+    with pytest.raises(UserError, match="could be one number or two"):
+        values.convert(tuple[int, ...], written, "key")
+    assert values.convert(tuple[int, ...], "32,256,64,512,100,200", "key") == (32, 256, 64, 512, 100, 200)

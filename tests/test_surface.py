@@ -11,7 +11,7 @@ import sys
 import jax
 
 import pe_jax as pe
-from pe_jax import cli
+from pe_jax import cli, values
 from pe_jax.encodings import BLOCK_ENCODINGS, ENCODINGS
 from pe_jax.encodings.scalings import SCALINGS
 from pe_jax.models import weights
@@ -21,6 +21,7 @@ from pe_jax.training.config import Config, flatten
 from tests.processes import ROOT
 
 PINNED = ROOT / "tests/surface.txt"
+INTERNAL = {"mapped", "position_query"}  # methods that only other encodings call
 
 # Checkpoints store weights by name. Between them these have every one.
 MODELS = [
@@ -59,11 +60,11 @@ def python():
             is_opaque = inspect.ismodule(item) or name in ("UserError", "Trained")
             yield full + ("" if is_opaque else signature(item))
             members = (
-                vars(item).keys() - (vars(pe.Encoding) if item is not pe.Encoding else ())
-                if inspect.isclass(item)
-                else []
+                set(dir(item)) if inspect.isclass(item) and not issubclass(item, tuple | Exception) else set()
             )
-            for key in sorted(key for key in members if not key.startswith("_")):
+            if members and item is not pe.Encoding and issubclass(item, pe.Encoding):
+                members -= set(dir(pe.Encoding))
+            for key in sorted(key for key in members - INTERNAL if not key.startswith("_")):
                 if inspect.isroutine(member := getattr(item, key)):
                     yield f"{full}.{key}{signature(member)}"
                 elif isinstance(member, property):
@@ -73,15 +74,23 @@ def python():
 def commands(table=cli.COMMANDS, prefix="pe-jax"):
     for name, (_, add_options, subcommands) in table.items():
         add_options(parser := argparse.ArgumentParser(add_help=False))
-        yield f"{prefix} {name}: {' '.join(sorted(x for each in parser._actions for x in each.option_strings))}"
+        words = (
+            (each.option_strings or [each.dest.upper()])[0] + f"={each.default}" * bool(each.default)
+            for each in parser._actions
+        )
+        yield f"{prefix} {name}: {' '.join(sorted(words))}"
         yield from commands(subcommands or {}, f"{prefix} {name}")
 
 
 def configs():
     yield from (f"config {key}={value}" for key, value in flatten(dataclasses.asdict(Config())).items())
-    for kind, table in {"encoding": ENCODINGS | BLOCK_ENCODINGS, "scaling": SCALINGS}.items():
-        yield from (f"{kind} {name}{signature(cls)}" for name, cls in table.items())
-    yield from (f"task {name}{signature(cls.Config)}" for name, cls in TASKS.items())
+    tasks = {name: cls.Config for name, cls in TASKS.items()}
+    for kind, table in {"encoding": ENCODINGS | BLOCK_ENCODINGS, "scaling": SCALINGS, "task": tasks}.items():
+        for name, cls in table.items():
+            fields = (
+                x for x in dataclasses.fields(cls) if x.name != "name" and x.metadata != values.BY_LENGTH
+            )
+            yield f"{kind} {name}({', '.join(f'{x.name}={x.default!r}' for x in fields)})"
     yield from (f"preset {name}" for name in loading.presets())
 
 

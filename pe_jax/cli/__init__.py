@@ -103,9 +103,19 @@ def _dispatch(
 
 
 class _Handler(logging.Handler):
+    """Gives each warning once, though every run of a sweep may cause it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._given: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
         from pe_jax.console import stderr
 
+        if record.levelno == logging.WARNING:
+            if record.getMessage() in self._given:
+                return
+            self._given.add(record.getMessage())
         prefix, style = {
             logging.WARNING: ("warning: ", "yellow"),
             logging.ERROR: ("error: ", "bold red"),

@@ -4,8 +4,6 @@ import argparse
 import logging
 from typing import Any
 
-import numpy as np
-
 from pe_jax import storage
 from pe_jax.cli import common
 from pe_jax.cli.eval import subjects, translation
@@ -21,7 +19,7 @@ from pe_jax.training.sources import Source
 log = logging.getLogger(__name__)
 
 # The options that only one kind of model has, with their defaults.
-_TRANSLATING: dict[str, Any] = {"beams": None, "penalty": None}
+_TRANSLATING: dict[str, Any] = {"beams": None, "length_penalty": None}
 _CONTINUING: dict[str, Any] = {"tokens": 64, "samples": 1, "chunk": generation.DEFAULT_CHUNK, "stop": ()}
 _CONTINUING |= {"temperature": 0.0, "top_k": None, "top_p": None, "seed": 0}
 
@@ -44,7 +42,7 @@ def _translate(arguments: argparse.Namespace, source: Source, prompt: str) -> No
     require(prompt.strip(), "give the sentences to translate, with --prompt or --prompt-file")
     search, subject, lines = translation.search(arguments), source.load(), prompt.rstrip("\n").split("\n")
     tokenizer, sentences = subject.tokenizer, [line.strip() for line in lines if line.strip()]
-    sources = [np.insert(tokens, 0, tokenizer.separator) for tokens in tokenizer.encode_batch(sentences)]
+    sources = subject.documents(sentences)
     found = map(tokenizer.decode, beam.translate(subject.model, sources, tokenizer.separator, search))  # type: ignore[arg-type]
     rows = [
         {"run": subject.name, "prompt": line, "text": next(found) if line.strip() else ""} for line in lines
@@ -61,7 +59,7 @@ def _continue(arguments: argparse.Namespace, source: Source, prompt: str) -> Non
         arguments.samples == 1 or sampling.temperature, "greedy samples are all alike: give a --temperature"
     )
     subject = source.load()
-    tokens = np.insert(subject.tokenizer.encode(prompt), 0, subject.tokenizer.separator)
+    (tokens,) = subject.documents([prompt])
     streams, shown = hosts.is_leader() and not arguments.json and arguments.samples == 1, 0
 
     def show(so_far: str) -> None:

@@ -39,6 +39,14 @@ def flag(name: str, meaning: str) -> Option:
     return lambda parser: parser.add_argument(name, help=meaning, action="store_true")
 
 
+class Place(str):
+    """The value of an option that names data. Results record it as an absolute path."""
+
+
+def place(name: str, meaning: str, metavar: str = "PATH", **details: Any) -> Option:
+    return option(name, meaning, metavar, type=Place, **details)
+
+
 def count(name: str, meaning: str, **details: Any) -> Option:
     """A positive whole number, which may be written as 8k."""
     meaning += " (default: %(default)s)" * ("default" in details)
@@ -76,10 +84,10 @@ CONFIG = option(
 )
 MODEL = every(
     option("--mesh", "such as context=8 (default: data parallel)", "AXIS=N,..."),
-    flag("--trust-code", "import the encoding's file that a run names"),
+    flag("--trust-code", "load the encoding's file, or the parser's folder, that a run names"),
     HOSTS,
 )
 SEARCH = every(
     option("--beams", "for a translator (default: 4)", type=int),
-    option("--penalty", "on short translations (default: 0.6)", type=float),
+    option("--length-penalty", "on short translations (default: 0.6)", type=float),
 )

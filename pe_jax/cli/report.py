@@ -126,6 +126,7 @@ def _member(stored: run.Run, summaries: Summaries, corpora: dict[str, str], warn
         stored.manifest["parameters"],
         step * config.train.batch_size * config.train.length,
         curve,
+        stored.manifest.get("loss"),
     )
     return Member(str(folder), rows, training)
 
@@ -142,7 +143,7 @@ def _results(path: epath.Path, summaries: Summaries) -> Rows:
         require_choice(f"evaluation in {path}:", row["evaluation"], summaries)
         by, measures = summaries[row["evaluation"]]
         kinds: dict[str, Any] = {"run": str, "settings": str, "variant": str | None}
-        kinds |= {key: int if key in ("length", "layer", "position", "component") else str for key in by}
+        kinds |= {key: int if isinstance(rows[0].get(key), int) or key == "length" else str for key in by}
         kinds |= {each.key: int | float | None for each in measures if each is measures[0] or each.key in row}
         for key, kind in kinds.items():
             require(key in row, f"{path}, row {number}: there is no {key!r}")

@@ -2,8 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
@@ -22,9 +23,13 @@ def get(
     recipe: object,
     tokenizer: Callable[[], Tokenizer],
     write: Callable[[Writer, Tokenizer], None],
+    origin: Mapping[str, Any] | None = None,
     **columns: str,
 ) -> Dataset:
-    """The set that `write` fills. The `repr` of `recipe` holds all else that it depends on than `files`."""
+    """The set that `write` fills. The `repr` of `recipe` holds all else that it depends on than `files`.
+
+    `origin` is for a set that training can be given as `data.path`: see `DataConfig.origin`.
+    """
     identity = repr((dataset.FORMAT, list(map(stamp, files)), recipe))
     place = (
         storage.path(folder or storage.cache() / "data") / hashlib.sha256(identity.encode()).hexdigest()[:16]
@@ -32,6 +37,7 @@ def get(
     if not dataset.exists(place):
         log.info("Tokenising %s into %s", name, place)
         with dataset.create(place, made := tokenizer(), **columns) as writer:
+            writer.notes["origin"] = origin
             write(writer, made)
     return Dataset(place)
 

@@ -80,13 +80,7 @@ def _treebank(path: epath.Path) -> Iterator[Document]:
 
 
 def _json_lines(path: epath.Path, field: str) -> Iterator[str]:
-    for number, line in text.lines(path):
-        where = f"{path}, line {number}"
-        try:
-            record = text.parse_json(line, where)
-        except UserError as error:
-            raise UserError(f"{error}. A corpus is JSON Lines, with one object a line") from None
-        yield _text_of(record, field, where)
+    return (_text_of(record, field, where) for where, record in text.json_records(path))
 
 
 def _parquet(path: epath.Path, field: str) -> Iterator[str]:

@@ -62,6 +62,7 @@ class Dataset:
         self.manifest = storage.read_manifest(folder / MANIFEST, FORMAT, "hash", "columns", "splits")
         self.hash: str = self.manifest["hash"]  # of the records, wherever and whenever they were made
         self.syntax: dict[str, Any] | None = self.manifest.get("syntax")  # where any tags came from
+        self.origin: dict[str, Any] = self.manifest.get("origin") or {}  # its kind, and the keys that made it
         local = Path(folder) if storage.is_local(folder) else _download(folder, self.hash)
         self.tokenizer = tokenizers.stored(epath.Path(local))
         self.splits = {

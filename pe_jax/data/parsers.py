@@ -46,16 +46,16 @@ class Parser(abc.ABC):
 
 
 class Spacy(Parser):
-    """A model's folder. The model is never imported, so a name that a stored run holds cannot run any code."""
+    """A model's folder, which is read without importing any package that it lies in."""
 
     def __init__(self, name: str, folder: Path) -> None:
-        meta, weights = (
-            records.Record(text.read_json(epath.Path(folder, "meta.json")), str(folder)),
-            folder / "parser/model",
-        )
-        require(weights.is_file(), f"the spaCy model {folder} has no parser")
+        meta = records.Record(text.read_json(epath.Path(folder, "meta.json")), str(folder))
+        require((folder / "parser/model").is_file(), f"the spaCy model {folder} has no parser")
         version = "{}_{} {}".format(*(meta.get(key, str) for key in ("lang", "name", "version")))
-        self.identity = self.recipe = f"{version} ({hashlib.sha256(weights.read_bytes()).hexdigest()[:8]})"
+        weights = b"".join(
+            path.read_bytes() for path in sorted([*folder.glob("*/model"), *folder.glob("tokenizer")])
+        )
+        self.identity = self.recipe = f"{version} ({hashlib.sha256(weights).hexdigest()[:8]})"
         self.name, self._folder = name, folder
 
     def parse(self, texts: Sequence[str]) -> Iterator[list[Tree]]:
@@ -150,6 +150,11 @@ def find(name: str) -> Parser:
     files = [path for path in corpus.files(name, "parser") if conllu.is_named(path)]
     require(files, f"the parser {name} holds neither a spaCy model nor a .conllu file")
     return _lookup(name, tuple(files), tuple(map(cache.stamp, files)))
+
+
+def can_run_code(name: str | None) -> bool:
+    """A spaCy model can have packages imported and files unpickled. One that the user has installed is trusted."""
+    return name is not None and storage.is_local(name) and bool(_models(Path(name).expanduser()))
 
 
 def is_package(name: str) -> bool:

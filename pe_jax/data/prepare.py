@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from etils import epath
 
@@ -40,6 +41,11 @@ class DataConfig:
         require(self.hold_out_every >= 2, f"data.hold_out_every must be 2 or more, not {self.hold_out_every}")
         require(self.path != "", "data.path is empty; leave it out to train on Python's standard library")
 
+    def origin(self, kind: str) -> dict[str, Any]:
+        """What a prepared set records: which tasks it suits, and the settings that cannot change any more."""
+        keys = "validation_path", "hold_out_every", "text_field", "tokenizer", "parser"
+        return {"kind": kind} | {key: getattr(self, key) for key in keys}
+
     def require_unset(self, reason: str, *keys: str) -> None:
         """Raises if one of `keys`, which would have no effect, was given a value."""
         for key in keys:
@@ -51,7 +57,7 @@ def vocab_size(config: DataConfig) -> int:
     if config.vocab_size is not None:
         return config.vocab_size
     if is_prepared(config.path):
-        return prepare(config).tokenizer.vocab_size
+        return tokenizers.stored(storage.path(config.path or "")).vocab_size
     if config.tokenizer == "sentencepiece":
         return _DEFAULT_VOCAB_SIZE
     return tokenizers.supplied(config.tokenizer).vocab_size
@@ -59,12 +65,8 @@ def vocab_size(config: DataConfig) -> int:
 
 def prepare(config: DataConfig) -> Dataset:
     """The corpus as the splits "train" and "validation". The work is done only if the cache lacks it."""
-    if config.path is not None and is_prepared(config.path):
-        keys = "validation_path", "hold_out_every", "text_field", "tokenizer", "parser"
-        config.require_unset(f"{config.path} is prepared already", *keys)
-        prepared = Dataset(storage.path(config.path))
-        check_vocab_size(config, prepared.tokenizer)
-        return tagging.control(prepared, config.tags, config.cache_dir)
+    if is_prepared(config.path):
+        return opened(config, "text")
 
     files = corpus.files(config.path)
     held_out = [] if config.validation_path is None else corpus.files(config.validation_path)
@@ -87,6 +89,19 @@ def prepare(config: DataConfig) -> Dataset:
         ),
         documents,
     )
+
+
+def opened(config: DataConfig, kind: str) -> Dataset:
+    """The prepared set at `data.path`. A key that made it may be left out, or given as it was."""
+    found = Dataset(storage.path(config.path or ""))
+    theirs = found.origin.get("kind", "something else")
+    require(theirs == kind, f"{config.path} was prepared as {theirs}, and this task needs {kind}")
+    changed = [key for key, value in config.origin(kind).items() if value != found.origin[key]]
+    if found.syntax and config.parser == found.syntax["parser"]:
+        changed = [key for key in changed if key != "parser"]
+    config.require_unset(f"{config.path} is prepared already", *changed)
+    check_vocab_size(config, found.tokenizer)
+    return tagging.control(found, config.tags, config.cache_dir)
 
 
 def tokenizer_for(
@@ -149,7 +164,9 @@ def _cached(
         parser and parser.recipe,
     )
     name, columns = config.path or "Python's standard library", tagging.COLUMN if parser or has_trees else {}
-    found = cache.get(config.cache_dir, name, files, recipe, make_tokenizer, write, **columns)
+    found = cache.get(
+        config.cache_dir, name, files, recipe, make_tokenizer, write, config.origin("text"), **columns
+    )
     return tagging.control(found, config.tags, config.cache_dir)
 
 

@@ -1,5 +1,6 @@
 """What the readers share: finding files, splits, and fields whose faults are named by file and line."""
 
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -8,6 +9,8 @@ from etils import epath
 
 from pe_jax.data import corpus, text
 from pe_jax.errors import require
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -46,20 +49,24 @@ class Record(NamedTuple):
 
 def files(pattern: str, *suffixes: str) -> list[epath.Path]:
     """The one file that `pattern` names, or those with one of the suffixes in its folder or glob."""
-    found = corpus.files(pattern)
-    if len(found) > 1:
-        found = [path for path in found if text.suffix(path) in suffixes]
-    require(found, f"{pattern} holds no {' or '.join(suffixes)} file")
+    every, wanted = corpus.files(pattern), " or ".join(suffixes)
+    found = [path for path in every if len(every) == 1 or text.suffix(path) in suffixes]
+    require(found, f"{pattern} holds no {wanted} file")
+    kept = set(found)
+    if others := [path.name for path in every if path not in kept]:
+        log.info(
+            "Reading only the %s files of %s, and not %d more: %.200s",
+            wanted,
+            pattern,
+            len(others),
+            ", ".join(others),
+        )
     return found
 
 
 def json_lines(path: epath.Path) -> list[Record]:
-    """A record for each line, or for each member if the file was saved as one array."""
-    if next(lines(path), ("", ""))[1].lstrip().startswith("["):
-        records = [Record(each, f"{path}, record {n}") for n, each in enumerate(text.read_json(path), 1)]
-    else:
-        records = [Record(text.parse_json(line, where), where) for where, line in lines(path)]
-    require(records, f"{path} is empty")
+    """See `text.json_records`."""
+    require(records := [Record(each, where) for where, each in text.json_records(path)], f"{path} is empty")
     return records
 
 

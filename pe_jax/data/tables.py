@@ -40,19 +40,28 @@ def rows(path: epath.Path, *wanted: str, columns: Sequence[str] = ()) -> Iterato
     is_quoted = separator != "\t" or (found and first.startswith('"'))
     quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     reader = csv.reader(
-        itertools.chain([first], lines), delimiter=separator, quoting=quoting, skipinitialspace=True
+        itertools.chain([first], lines),
+        delimiter=separator,
+        quoting=quoting,
+        skipinitialspace=True,
+        strict=True,
     )
+    done = 0  # the lines of the rows that have ended
     try:
         names = list(map(name_of, next(reader))) if found else columns
         for name in wanted:
             require(names.count(name) < 2, f"{path}, line {before + 1}: two columns are named {name!r}")
+        done = reader.line_num
         for fields in reader:
+            done = reader.line_num
             if any(map(str.strip, fields)):
-                where = f"{path}, line {before + reader.line_num}"
+                where = f"{path}, line {before + done}"
                 require(len(fields) == len(names), f"{where}: {len(fields)} fields, for {len(names)} columns")
                 yield where, dict(zip(names, map(str.strip, fields), strict=True))
     except csv.Error as error:
-        raise UserError(f"{path}, line {before + reader.line_num}: {error}") from None
+        raise UserError(
+            f"{path}, line {before + done + 1}: {error}. Is a quotation mark left open?"
+        ) from None
 
 
 def name_of(heading: str) -> str:

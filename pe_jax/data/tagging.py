@@ -5,6 +5,7 @@ import itertools
 import logging
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -13,7 +14,7 @@ from pe_jax.data import cache, corpus, syntax, tagged
 from pe_jax.data.dataset import Dataset, Writer
 from pe_jax.data.parsers import CONLLU, Parser, Tree
 from pe_jax.data.tokenizers import Tokenizer, Tokens
-from pe_jax.errors import UserError
+from pe_jax.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Tagger:
         return [self._known[each] for each in texts]
 
     def aligned(self, text: str, tokens: Tokens, trees: Sequence[Tree]) -> Tags:
-        """A word that lies wholly in a token that an earlier word has, as the ) of `.)` may, loses its tags."""
+        """A token that words share, as `.)` may be, has the first one's tags, or those of a sentence's last."""
         places, start = [place for place, each in enumerate(text) if not each.isspace()], 0
         spans: list[tuple[int, int]] = []
         codes: list[int] = []
@@ -86,16 +87,21 @@ class Tagger:
                 tags[first], free = code, first + 1
             else:
                 self.counts["untagged"] += 1
+                if free and _ends_sentence(code):
+                    tags[free - 1] = code
         return tags
 
 
 def control(parsed: Dataset, form: str, folder: str | None) -> Dataset:
     """A prepared set with its tags in this form. It is made from the one that was parsed, and cached in `folder`."""
-    if form == "parsed":
-        return parsed
     about = parsed.syntax
-    if about is None or about["tags"] != "parsed":
+    if form == (about["tags"] if about else "parsed"):
+        return parsed
+    if about is None:
         raise UserError(f"data.tags={form} needs parsed text: set data.parser, or give CoNLL-U")
+    require(
+        about["tags"] == "parsed", f"{parsed.folder} has {about['tags']} tags, and this needs {form} ones"
+    )
 
     def write(writer: Writer, _: Tokenizer) -> None:
         for name, split in parsed.splits.items():
@@ -107,18 +113,21 @@ def control(parsed: Dataset, form: str, folder: str | None) -> Dataset:
         writer.notes["syntax"] = about | {"tags": form}
 
     columns = {name: dtype for name, dtype in parsed.manifest["columns"].items() if name != "tokens"}
-    return cache.get(
-        folder, f"{form} tags", [], (parsed.hash, about, form), lambda: parsed.tokenizer, write, **columns
-    )
+    recipe, origin = (parsed.hash, about, form), parsed.origin
+    return cache.get(folder, f"{form} tags", [], recipe, lambda: parsed.tokenizer, write, origin, **columns)
 
 
 def in_form(form: str, tokens: Tokens, tags: Tags) -> Tags:
-    """The tags, or one of their controls. The same tokens have a tag, and a text is always shuffled alike."""
+    """The tags, or one of their controls. The same tokens have a tag, and the tokens seed the shuffle."""
     if form != "shuffled":
         return tags if form == "parsed" else np.minimum(tags, 1)
     words = tags[tags > 0]
-    sentences = np.cumsum(ends := words % len(syntax.NON_TERMINAL) == 0) - ends
+    sentences = np.cumsum(ends := _ends_sentence(words)) - ends
     lots = np.random.default_rng(zlib.crc32(tokens.astype("<i4").tobytes())).random(len(words))
     shuffled = np.array(tags)
     shuffled[tags > 0] = words[np.lexsort([lots, sentences])]
     return shuffled
+
+
+def _ends_sentence(tags: Any) -> Any:
+    return tags % len(syntax.NON_TERMINAL) == 0

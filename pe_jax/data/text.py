@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import json
+import logging
 import re
 import sys
 import zlib
@@ -14,6 +15,8 @@ from typing import IO, Any
 from etils import epath
 
 from pe_jax.errors import UserError, optional, require
+
+log = logging.getLogger(__name__)
 
 _BLOCK = 1 << 16  # characters; a block then runs on to the end of its line
 _LONGEST_LINE = 1 << 28
@@ -63,6 +66,13 @@ def parse_json(content: str, where: str) -> Any:
         raise UserError(f"{where}{line}: not valid JSON ({getattr(error, 'msg', error)})") from None
 
 
+def json_records(path: epath.Path) -> Iterator[tuple[str, Any]]:
+    """The value of each line, or each member if the file was saved as one array, beside where it is."""
+    if next(lines(path), (0, ""))[1].lstrip().startswith("["):
+        return ((f"{path}, record {number}", each) for number, each in enumerate(read_json(path), 1))
+    return ((where := f"{path}, line {number}", parse_json(line, where)) for number, line in lines(path))
+
+
 def lines(path: epath.Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, without its line end, beside its number. See `blocks`."""
     return ((number, line) for number, line in enumerate(_split(blocks(path)), 1) if line.strip())
@@ -98,7 +108,7 @@ def blocks(path: epath.Path, newline: str | None = None, longest: int = _LONGEST
     """The text in runs of whole lines, in bounded memory.
 
     Gzip and zstd are known by their content. UTF-16 is decoded, a byte-order mark is dropped, CRLF and CR
-    become LF unless `newline` is given, and a line that is not valid UTF-8 is read as Latin-1.
+    become LF unless `newline` is given, and a line that is not valid UTF-8 is read as Latin-1, with a warning.
     """
     try:
         with contextlib.ExitStack() as stack:
@@ -106,10 +116,20 @@ def blocks(path: epath.Path, newline: str | None = None, longest: int = _LONGEST
             encoding = _encoding(raw.peek(4096))
             errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
             stream = stack.enter_context(io.TextIOWrapper(raw, encoding, errors, newline))
+            before, is_first = 0, True
             while block := stream.read(_BLOCK) + (rest := stream.readline(longest)):
                 require(len(rest) < longest, f"{path} has a line of over {longest:,} characters")
                 require("\0" not in block, f"{path} is not text: it holds NUL bytes")
-                yield "\n".join(map(_repaired, block.split("\n"))) if _undecoded(block) else block
+                if fault := _undecoded(block):
+                    if is_first:
+                        number = before + 1 + block.count("\n", 0, fault.start())
+                        log.warning(
+                            "%s, line %d, is not UTF-8. Such lines are read as Latin-1.", path, number
+                        )
+                    numbered, is_first = enumerate(block.split("\n"), before + 1), False
+                    block = "\n".join(_repaired(line, path, number) for number, line in numbered)
+                before += block.count("\n")
+                yield block
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"cannot read {path}: {error}") from None
 
@@ -147,11 +167,16 @@ def _encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def _undecoded(text: str) -> bool:
-    return not text.isascii() and _UNDECODED.search(text) is not None
+def _undecoded(text: str) -> re.Match | None:
+    return None if text.isascii() else _UNDECODED.search(text)
 
 
-def _repaired(line: str) -> str:
+def _repaired(line: str, path: epath.Path, number: int) -> str:
     if not _undecoded(line):
         return line
+    foreign = sum(not each.isascii() for each in line)
+    require(
+        2 * len(_UNDECODED.findall(line)) >= foreign,
+        f"{path}, line {number}: the text is UTF-8, but for some damaged bytes",
+    )
     return line.encode("utf-8", "surrogateescape").decode("latin-1").translate(_WINDOWS)

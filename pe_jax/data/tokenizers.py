@@ -56,6 +56,10 @@ class Tokenizer(abc.ABC):
     def encode(self, text: str) -> Tokens:
         return self.encode_batch([text])[0]
 
+    def opened(self, tokens: Tokens) -> Tokens:
+        """The tokens as a document."""
+        return np.insert(tokens, 0, self.separator)
+
     def spans(self, text: str, tokens: Tokens, spans: Iterable[tuple[int, int]]) -> list[slice]:
         """Which of a text's tokens each span of its characters touches."""
         edges, ends = np.array(list(spans), int).reshape(-1, 2), np.cumsum(self.byte_lengths[tokens])

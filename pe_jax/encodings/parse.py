@@ -74,18 +74,19 @@ def unparse(item: Encoding | Scaling) -> str:
 
 def files(text: str) -> list[str]:
     """The Python files that `parse(text)` would import."""
-    return [part["file"] for part in _parts(text) if part["file"]]
+    return [str(_file(part)) for part in _parts(text) if part["file"]]
+
+
+def escaped(file: str | Path) -> str:
+    """A path as it stands in an encoding's text, where some characters have a meaning."""
+    return re.sub(r"[+,()\[\]]", lambda found: f"%{ord(found[0]):X}", str(file))
 
 
 def canonical(text: str) -> str:
     """`text` with lower-case built-in names and absolute paths, so that it means the same from anywhere."""
 
     def one(part: re.Match) -> str:
-        name = (
-            f"{Path(part['file']).expanduser().resolve()}:{part['name']}"
-            if part["file"]
-            else part["name"].lower()
-        )
+        name = f"{escaped(_file(part))}:{part['name']}" if part["file"] else part["name"].lower()
         options = ", ".join(f"{key}={value}" for key, value in _options(part).items())
         return f"{name}({options})" if options else name
 
@@ -113,16 +114,23 @@ def _parts(text: str) -> list[re.Match]:
     return [match for match in matches if match]
 
 
+def _file(part: re.Match) -> Path:
+    name = re.sub("%(2B|2C|28|29|5B|5D)", lambda found: chr(int(found[1], 16)), part["file"])
+    return Path(name).expanduser().resolve()
+
+
 def _options(part: re.Match) -> dict[str, str]:
     pairs = [option.partition("=") for option in values.split(part["options"] or "") if option]
     require(all(equals for _, equals, _ in pairs), f"write the options of {part[0]!r} as name=value")
-    return {key.strip(): value.strip() for key, _, value in pairs}
+    options = {key.strip(): value.strip() for key, _, value in pairs}
+    require(len(options) == len(pairs), f"{part[0]!r} has an option twice")
+    return options
 
 
 def _build(part: re.Match) -> Encoding:
     name = part["name"]
     if part["file"]:
-        members = vars(_import(Path(part["file"]).expanduser().resolve())).items()
+        members = vars(_import(_file(part))).items()
         known = {key: cls for key, cls in members if isinstance(cls, type) and issubclass(cls, Encoding)}
     else:
         name, known = name.lower(), ENCODINGS | BLOCK_ENCODINGS

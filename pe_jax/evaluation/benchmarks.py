@@ -18,8 +18,7 @@ from pe_jax.evaluation.subject import Progress, Rows, Subject, unwatched
 def blimp(subject: Subject, paradigms: Sequence[Paradigm], progress: Progress = unwatched) -> Rows:
     """How often the grammatical sentence is the likelier, for each paradigm and as their mean."""
     texts = [text for paradigm in paradigms for pair in paradigm.pairs for text in pair]
-    encoded = [np.insert(x, 0, subject.tokenizer.separator) for x in subject.tokenizer.encode_batch(texts)]
-    documents = subject.with_tags(encoded, texts)
+    documents = subject.documents(texts)
     pairs = zip(documents[::2], documents[1::2], strict=True)
     requests = [request for pair in pairs for request in _from_first_difference(subject, pair)]
     scores = np.array([each.log_likelihood for each in scoring.score(subject.model, requests, progress)])
@@ -125,4 +124,4 @@ def _align(tokenizer: Tokenizer, regions: Regions) -> tuple[Request, dict[int, s
     prefixes = tokenizer.encode_batch(list(itertools.accumulate(regions.values())))
     ends = itertools.accumulate((shared_length(prefix, prefixes[-1]) for prefix in prefixes), max)
     spans = itertools.starmap(slice, itertools.pairwise([0, *ends]))
-    return Request(np.insert(prefixes[-1], 0, tokenizer.separator), 1), dict(zip(regions, spans, strict=True))
+    return Request(tokenizer.opened(prefixes[-1]), 1), dict(zip(regions, spans, strict=True))

@@ -80,7 +80,7 @@ class HarnessModel(_LM):
         return [texts[index] for index in range(len(prompts))]
 
     def _document(self, request: Any) -> np.ndarray:
-        return np.insert(self.subject.tokenizer.encode(request.args[0]), 0, self.subject.tokenizer.separator)
+        return self.subject.documents([request.args[0]])[0]
 
     def _fit(self, requests: Sequence[Any], whole: list[scoring.Request]) -> list[scoring.Request]:
         fitted, was_cut = scoring.fit(self.subject, whole, self.context)

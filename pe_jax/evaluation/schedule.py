@@ -10,6 +10,7 @@ from pe_jax.errors import require, require_positive
 from pe_jax.evaluation import accuracy, classification, length, perplexity, retrieval, statistics, translation
 from pe_jax.evaluation.subject import Subject
 from pe_jax.models import beam
+from pe_jax.models.tagged import MODES
 from pe_jax.tasks.base import Task
 from pe_jax.tasks.problems import HELD_OUT
 
@@ -42,6 +43,11 @@ def _length(config: EvalConfig, task: Task, abstract_model: Any) -> Evaluation:
 
     def evaluate(name: str, model: Any) -> Outcome:
         rows = length.evaluate(Subject(name, model, task.dataset.tokenizer, task.length), targets)
+        if model.needs_parse:
+            rows = [
+                row | {"run": f"{name} + {MODES['conditional']}", "variant": MODES["conditional"]}
+                for row in rows
+            ]
         return Outcome(rows, {f"validation_loss/{row['length']}": row["loss"] for row in rows})
 
     return evaluate

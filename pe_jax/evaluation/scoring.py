@@ -46,13 +46,13 @@ def continuations(tokenizer: Tokenizer, context: str, endings: Sequence[str]) ->
     and at the same place for every ending, so that their likelihoods can be compared.
     """
     texts = [context.rstrip(), *(context + ending for ending in endings)]
-    encoded = [np.insert(tokens, 0, tokenizer.separator) for tokens in tokenizer.encode_batch(texts)]
+    encoded = list(map(tokenizer.opened, tokenizer.encode_batch(texts)))
     return [Request(tokens, shared_length(*encoded)) for tokens in encoded[1:]]
 
 
 def with_tags(subject: Subject, requests: Sequence[Request], texts: Sequence[str]) -> list[Request]:
     """The requests for these whole texts, with tags if the model needs a parse."""
-    documents = subject.with_tags([request.tokens for request in requests], texts)
+    documents = subject.documents(texts) if subject.tagger else [request.tokens for request in requests]
     return [Request(tokens, start) for tokens, (_, start) in zip(documents, requests, strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""The model under evaluation, and the one way to run it over many sequences."""
+"""The model under evaluation, and its losses on many sequences of one length."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -28,13 +28,12 @@ class Subject:
     tokenizer: Tokenizer
     train_length: int
     stop_tokens: tuple[int, ...] = ()  # that end a generation, beside the separator
-    tagger: Tagger | None = None  # for a model that needs a parse
+    tagger: Callable[[], Tagger] | None = None  # for a model that needs a parse
 
-    def with_tags(self, documents: Sequence[Tokens], texts: Sequence[str]) -> Sequence[Tokens]:
-        """The texts' documents, each a separator and its tokens, with tags if the model needs a parse."""
-        if self.tagger is None:
-            return documents
-        return [np.insert(each, 0, self.tokenizer.separator) for each in self.tagger.encode_batch(texts)]
+    def documents(self, texts: Sequence[str]) -> list[Tokens]:
+        """Each text as the separator and its tokens, with tags if the model needs a parse."""
+        encoder = self.tagger() if self.tagger else self.tokenizer
+        return [self.tokenizer.opened(tokens) for tokens in encoder.encode_batch(list(texts))]
 
     def require_causal(self) -> None:
         require(

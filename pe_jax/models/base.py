@@ -14,6 +14,7 @@ class Model(nnx.Module):
     """A model for sequences of `length` tokens. Its encodings may reach further."""
 
     description = "a model"  # for messages
+    trained_on = "the task's loss"  # what a run's `loss` is
     block: ClassVar[type[Block] | None] = None  # of the body, where its encodings do not decide that
 
     def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:

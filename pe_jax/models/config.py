@@ -7,11 +7,11 @@ from typing import Any
 from pe_jax.encodings import parse
 from pe_jax.errors import require, require_choice, require_positive
 from pe_jax.kernels.dispatch import IMPLEMENTATIONS
-from pe_jax.models.pattern import Entry, LayerKind, entries
+from pe_jax.models.pattern import Entry, LayerKind, entries, period
 
 log = logging.getLogger(__name__)
 
-_MOST_LAYERS = 10_000
+MOST_LAYERS = 10_000
 
 
 def _is_orderless(entry: Entry) -> bool:
@@ -55,7 +55,7 @@ class ModelConfig:
         sizes = "layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "norm_epsilon", "init_scale"
         require_positive("model", self, *sizes)
         require(
-            self.layers <= _MOST_LAYERS, f"model.layers may be at most {_MOST_LAYERS:,}, not {self.layers:,}"
+            self.layers <= MOST_LAYERS, f"model.layers may be at most {MOST_LAYERS:,}, not {self.layers:,}"
         )
         require_choice("model.mlp", self.mlp, ("gelu", "swiglu"))
         require_choice("model.norm", self.norm, ("rms", "layer"))
@@ -74,8 +74,8 @@ class ModelConfig:
             self.window and all(window is None or window > 0 for window in self.window),
             f"model.window must be positive or null, not {list(self.window)}",
         )
-        period = sum(entry.repeats for entry in entries(self.encoding))
-        for name, count in (("encoding", period), ("window", len(self.window))):
+        cycle = sum(entry.repeats for entry in entries(self.encoding))
+        for name, count in (("encoding", cycle), ("window", len(self.window))):
             require(
                 self.layers % count == 0,
                 f"model.{name} repeats every {count} layers, which does not divide model.layers={self.layers}",
@@ -114,8 +114,7 @@ class ModelConfig:
 
     def pattern(self, length: int) -> tuple[LayerKind, ...]:
         """The shortest run of layers that the model repeats, for sequences of `length` tokens."""
-        kinds = tuple(entry.kind(length, window, self.causal) for entry, window in self._layers())
-        return next(kinds[:n] for n in range(1, self.layers + 1) if kinds[:n] * (self.layers // n) == kinds)
+        return period(tuple(entry.kind(length, window, self.causal) for entry, window in self._layers()))
 
     def with_global(self, encoding: str) -> str:
         """The line for `encoding`, with this one added in each layer that sees the whole sequence."""

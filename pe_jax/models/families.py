@@ -11,13 +11,13 @@ from pe_jax import values
 from pe_jax.encodings import parse
 from pe_jax.encodings.rope import RoPE
 from pe_jax.errors import require
-from pe_jax.models.config import ModelConfig
+from pe_jax.models.config import MOST_LAYERS, ModelConfig
+from pe_jax.models.pattern import period
 
 Settings = Mapping[str, Any]
 Tensors = Callable[[str], np.ndarray]
 
 _REQUIRED = object()
-_MOST_LAYERS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +65,8 @@ def _llama(settings: Settings) -> Family:
     biased |= {"q_proj", "k_proj", "v_proj", "o_proj"} if attention_bias and not biased else set()
     biased |= {"gate_proj", "up_proj", "down_proj"} if _get(settings, bool, "mlp_bias", False) else set()
     config = ModelConfig(
-        encoding=", ".join(_period(tuple(parse.unparse(rope) if turns else "nope" for turns in rotates))),
-        window=_period(_windows(settings, layers)),
+        encoding=", ".join(period(tuple(parse.unparse(rope) if turns else "nope" for turns in rotates))),
+        window=period(_windows(settings, layers)),
         layers=layers,
         width=_get(settings, int, "hidden_size"),
         heads=_get(settings, int, "num_attention_heads"),
@@ -189,7 +189,7 @@ def _get(settings: Settings, kind: Any, key: str, default: Any = _REQUIRED) -> A
 
 def _layers(settings: Settings, key: str) -> int:
     count = _get(settings, int, key)
-    require(0 < count <= _MOST_LAYERS, f"{key} must be from 1 to {_MOST_LAYERS}, not {count}")
+    require(0 < count <= MOST_LAYERS, f"{key} must be from 1 to {MOST_LAYERS}, not {count}")
     return count
 
 
@@ -198,8 +198,3 @@ def _only(settings: Settings, **allowed: list[Any]) -> None:
     for key, choices in allowed.items():
         value = settings.get(key)
         require(value is None or value in choices, f"the setting {key}={value!r} is not supported")
-
-
-def _period(items: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The shortest run that `items` repeats."""
-    return next(items[:n] for n in range(1, len(items) + 1) if items[:n] * (len(items) // n) == items)

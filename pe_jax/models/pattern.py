@@ -1,13 +1,15 @@
 """A model's layers as one line of text, such as `3*rope+window(32), nope`."""
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pe_jax import values
 from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
 from pe_jax.encodings.compose import Compose
 from pe_jax.errors import require
+
+T = TypeVar("T")
 
 _REPEAT = re.compile(r"(?s)(?:(\d{1,9})\s*\*)?\s*(.*)")
 _TERM = re.compile(r"(?is)(window|chunk|conv)\s*(?:\((.*)\))?")
@@ -60,6 +62,11 @@ def entries(line: str) -> list[Entry]:
     ['3*rope+window(1024)', 'nope+conv(4)']
     """
     return [_entry(text) for text in values.split(line)]
+
+
+def period(items: tuple[T, ...]) -> tuple[T, ...]:
+    """The shortest run that `items` repeats."""
+    return next(items[:n] for n in range(1, len(items) + 1) if items[:n] * (len(items) // n) == items)
 
 
 def _entry(text: str) -> Entry:

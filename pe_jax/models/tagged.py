@@ -25,6 +25,8 @@ MODES = {
     "joint": "joint bound",  # it pays for the parse's tags as well as the words: an upper bound on the loss
 }
 
+_BOTH_LOSSES = "the loss given the parse, plus that of the tags"
+
 
 class TagHead(nnx.Module):
     """Logits for a terminal tag, of which the first is for having no tags, and for a non-terminal one."""
@@ -55,6 +57,8 @@ class TagHead(nnx.Module):
 
 class TaggedDecoder(LanguageModel):
     """From each state it predicts the next token, and then from the two that token's tags."""
+
+    trained_on = _BOTH_LOSSES
 
     def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
         super().__init__(config, vocab_size, length, key)
@@ -98,6 +102,8 @@ class TaggedDecoder(LanguageModel):
 
 class TaggedEncoder(MaskedModel):
     """It predicts the tags of a masked token that has any. It is always scored conditionally on the others'."""
+
+    trained_on = _BOTH_LOSSES
 
     def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
         super().__init__(config, vocab_size, length, key)

@@ -54,13 +54,14 @@ class Transformer(nnx.Module):
         embed_key, encoding_key, layers_key = jax.random.split(key, 3)
         self.config, self.pattern = config, config.pattern(length)
         first = self.pattern[0].encoding
-        for encoding, *_ in self.pattern:
+        for place, (encoding, *_) in enumerate(self.pattern, 1):
             require(
                 encoding == first or not (encoding.has("input") or encoding.has("tag")),
                 f"{encoding} acts on the model's input, so it belongs in the first layer's encoding",
             )
             require(
-                encoding.least_layers <= config.layers, f"{encoding} needs more than {config.layers} layers"
+                encoding.least_layers <= config.layers - len(self.pattern) + place,
+                f"{encoding} needs more than {config.layers} layers",
             )
             require(config.causal or not encoding.causal_only, f"{encoding} needs model.causal=true")
         block = block or _block(self.pattern)

@@ -67,6 +67,9 @@ class Classify(Task):
             raise UserError(
                 f"task={self.config.name} needs data.path: a folder with a train.tsv and a dev.tsv"
             )
+        kind = f"items labelled {' or '.join(layout.classes) or 'with numbers'}"
+        if prepare.is_prepared(data.path):
+            return prepare.opened(data, kind)
         files = labelled.files(data.path)
 
         @functools.cache
@@ -88,7 +91,14 @@ class Classify(Task):
             _write(splits(), writer, made, tagging.Tagger(made, parser) if parser else None)
 
         found = cache.get(
-            data.cache_dir, data.path, list(files.values()), recipe, tokenizer, write, **columns
+            data.cache_dir,
+            data.path,
+            list(files.values()),
+            recipe,
+            tokenizer,
+            write,
+            data.origin(kind),
+            **columns,
         )
         return tagging.control(found, data.tags, data.cache_dir)
 

@@ -8,7 +8,6 @@ from typing import ClassVar
 import numpy as np
 from etils import epath
 
-from pe_jax import storage
 from pe_jax.data import cache, prepare, records, tokenizers
 from pe_jax.data.dataset import Dataset, Piece, Split, Writer
 from pe_jax.data.prepare import DataConfig
@@ -45,7 +44,13 @@ class Symbolic(Task):
 
         identity = name, symbols.content, recipe
         return cache.get(
-            self.data.cache_dir, f"the data of task={name}", files, identity, lambda: symbols, write
+            self.data.cache_dir,
+            f"the data of task={name}",
+            files,
+            identity,
+            lambda: symbols,
+            write,
+            self.data.origin(name),
         )
 
 
@@ -73,13 +78,12 @@ class Sequences(Symbolic, Language):
 
     def find_dataset(self) -> Dataset:
         if (path := self.data.path) is None:
-            raise UserError(f"task={self.config.name} needs data.path: {self.wanted}. See docs/data.md")
+            raise UserError(f"task={self.config.name} needs data.path: {self.wanted}")
         if prepare.is_prepared(path):
-            self.data.require_unset(f"{path} is prepared already", "hold_out_every")
-            found = Dataset(storage.path(path))
+            found = prepare.opened(self.data, self.config.name)
             require(
-                isinstance(found.tokenizer, Symbols) and found.tokenizer.vocab_size == self.vocab_size,
-                f"{path} was not prepared for task={self.config.name}",
+                found.tokenizer.vocab_size == self.vocab_size,
+                f"{path} was prepared with other options of the task",
             )
             return found
         files = records.files(path, *self.suffixes)

@@ -50,6 +50,9 @@ class Translation(Task):
             raise UserError(
                 f"task=translation needs data.path, such as corpus/train for corpus/train.{self.config.source}"
             )
+        kind = f"pairs from {self.config.source.lower()} to {self.config.target.lower()}"
+        if prepare.is_prepared(data.path):
+            return prepare.opened(data, kind)
         pairs = {"train": self._files(data.path)}
         if data.validation_path is not None:
             data.require_unset("data.validation_path is given", "hold_out_every")
@@ -72,7 +75,13 @@ class Translation(Task):
         identity, tokenizer = prepare.tokenizer_for(data, training_text)
         files, recipe = list(itertools.chain(*pairs.values())), ("aligned", data.hold_out_every, identity)
         found = cache.get(
-            data.cache_dir, data.path, files, recipe, tokenizer, lambda *to: _write(sentences(), *to)
+            data.cache_dir,
+            data.path,
+            files,
+            recipe,
+            tokenizer,
+            lambda *to: _write(sentences(), *to),
+            data.origin(kind),
         )
         require("validation" in found.splits, f"{data.path} has too few pairs to hold any out")
         return found

@@ -1,7 +1,7 @@
 """A run's settings: typed sections whose defaults live here and beside the code that reads them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pe_jax import values
@@ -99,10 +99,12 @@ def is_free_on_resume(key: str) -> bool:
     return key in _FREE_ON_RESUME or key.partition(".")[0] in _FREE_ON_RESUME
 
 
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: dict[str, Any]) -> dict[str, Any]:
     """Nested sections as one dict with dotted keys."""
-    flat: dict[str, Any] = {}
+    return dict(leaves(tree))
+
+
+def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         is_section = isinstance(value, dict) and value
-        flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
-    return flat
+        yield from leaves(value, f"{prefix}{key}.") if is_section else [(f"{prefix}{key}", value)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from typing import Any
 
 import yaml
@@ -12,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pe_jax import values
 from pe_jax.data import text
 from pe_jax.errors import UserError, require
-from pe_jax.training.config import Config, flatten
+from pe_jax.training.config import Config, leaves
 
 _LARGEST, _DEEPEST = 1 << 18, 20  # in characters, and in levels
 _MOST_REFERENCES = 32  # with ${...}, each of which can double a value
@@ -33,11 +34,34 @@ def read(path: epath.Path, *, interpolate: bool = True) -> dict[str, Any]:
     except (OmegaConfBaseException, AssertionError, RecursionError, ValueError, TypeError) as error:
         raise UserError(f"{path} is not a config: {str(error).partition(chr(10))[0]}") from None
     require(isinstance(tree, dict), f"{path} is not a config: it must map keys to values")
-    return {key: value for key, value in flatten(tree).items() if value != {}}
+    settings: dict[str, Any] = {}
+    for key, value in leaves(tree):
+        require(key not in settings, f"{path} sets {key} twice")
+        settings[key] = value
+    return {key: value for key, value in settings.items() if value != {}}
+
+
+def place_of(key: str, path: epath.Path) -> str:
+    """The file, and the line if only one can be that of `key`."""
+    name = re.compile(rf"\b{re.escape(key.rpartition('.')[2])}['\"]?\s*:")
+    found = [number for number, line in text.lines(path) if name.search(line.partition("#")[0])]
+    return f"{path}, line {found[0]}" if len(found) == 1 else str(path)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever text starts as a number does, since OmegaConf reads more as numbers than PyYAML."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar(
+            "tag:yaml.org,2002:str", data, "'" if re.match(r"[-+.\d]", data) else None
+        )
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def dump(config: Config) -> str:
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+    return yaml.dump(dataclasses.asdict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _check(content: str, path: epath.Path) -> None:

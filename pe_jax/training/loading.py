@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from pe_jax import storage, values
-from pe_jax.data import dataset
-from pe_jax.errors import require, unknown
+from pe_jax.data import dataset, parsers
+from pe_jax.errors import UserError, require, unknown
 from pe_jax.models import public
 from pe_jax.training import files
 from pe_jax.training.config import Config, flatten, is_free_on_resume
@@ -55,7 +55,19 @@ def load(arguments: Sequence[str]) -> Experiment:
     count = math.prod(map(len, sweep.values()))
     require(count <= _MOST_RUNS, f"a sweep may have {_MOST_RUNS:,} runs, not {count:,}")
     points = [dict(zip(sweep, point, strict=True)) for point in itertools.product(*sweep.values())]
-    runs = [build(_inherit(settings | point) | {"run_dir": str(folder / _label(point))}) for point in points]
+    try:
+        runs = [
+            build(_inherit(settings | point) | {"run_dir": str(folder / _label(point))}) for point in points
+        ]
+    except UserError as error:
+        key = str(error).partition(" ")[0]
+        if (
+            key in settings.keys() - overrides
+            and (path := storage.path(arguments[0])).exists()
+            and not path.is_dir()
+        ):
+            raise UserError(f"{files.place_of(key, path)}: {error}") from None
+        raise
     require(len({run.run_dir for run in runs}) == len(runs), "the sweep lists a value twice")
     return Experiment(folder, runs)
 
@@ -65,6 +77,8 @@ def build(settings: dict[str, Any]) -> Config:
     tree: dict[str, Any] = {}
     known = values.keys(Config)
     for key, value in settings.items():
+        if isinstance(value, UserError):
+            raise value
         # Looked up among all keys, so that one in the wrong section finds its own.
         if not any(
             key == name or name.startswith(f"{key}.") or key.startswith(f"{name}.")
@@ -93,11 +107,27 @@ def _source(name: str, extending: tuple[epath.Path, ...] = ()) -> tuple[str, dic
             raise unknown("preset", name, presets())
         path = epath.Path(PRESETS, f"{name}.yaml")
     require(path.resolve() not in extending, f"{path} extends itself")
+    if (path.parent / "run.json").exists() and path.name == "config.yaml":
+        return path.stem, _of_run(path.parent)
     own = {_in_full(key): value for key, value in files.read(path).items()}
     parent = values.convert(str | None, own.pop("extends", None), "extends")
     inherited = {} if parent is None else _source(parent, (*extending, path.resolve()))[1]
     kept = {key: value for key, value in inherited.items() if key.removeprefix("sweep.") not in own}
     return path.stem, kept | own
+
+
+def _of_run(folder: epath.Path) -> dict[str, Any]:
+    """A stored run's settings. One that could run code is an error, until the user's own takes its place."""
+    stored = files.read(folder / "config.yaml", interpolate=False)
+    config = build(stored)
+    risky = {
+        "model.encoding": config.model.code_files,
+        "data.parser": parsers.can_run_code(config.data.parser),
+    }
+    return stored | {
+        key: UserError(f"{folder} uses {stored[key]}, which could run code: name that in {key} to allow it")
+        for key in filter(risky.get, risky)
+    }
 
 
 def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
@@ -114,22 +144,22 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
         require(
             stored.parent.is_dir() and stored.exists(), f"init_from={name} is not a run or a public model"
         )
-        theirs = files.read(stored, interpolate=False)
+        theirs = _of_run(stored.parent)
         path = values.convert(str | None, settings.get("data.path", theirs["data.path"]), "data.path")
         same_task = str(settings.get("task.name", theirs["task.name"])).lower() == theirs["task.name"]
         kept = {"model": True, "task": same_task, "data": storage.absolute(path) == theirs["data.path"]}
         inherited = {k: x for k, x in theirs.items() if k == "train.length" or kept.get(k.partition(".")[0])}
-        if not (model := build(theirs).model).code_files and model.reads_tags:
+        encoding = theirs["model.encoding"]
+        if (
+            isinstance(encoding, UserError)
+            or build({k: x for k, x in theirs.items() if "model." in k}).model.reads_tags
+        ):
             inherited |= {key: theirs[key] for key in ("data.parser", "data.tags")}
         inherited |= {
             "data.tokenizer": storage.absolute(name),
             "data.vocab_size": None,
             "model.attention": None,
         }
-        require(
-            "model.encoding" in settings or not build(inherited).model.code_files,
-            f"{name} has its encoding in a Python file: name that in model.encoding to run it",
-        )
     corpus = (inherited | settings).get("data.path")
     if isinstance(corpus, str) and dataset.exists(storage.path(corpus)):  # which has its own tokens and tags
         inherited = {key: x for key, x in inherited.items() if key not in ("data.tokenizer", "data.parser")}

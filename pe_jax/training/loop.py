@@ -79,6 +79,7 @@ class Trainer:
         mesh = self.program.mesh
         facts = {
             "parameters": self.program.parameters,
+            "loss": self.program.abstract_model.trained_on,
             "devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
             "mesh": sharding.describe(mesh.shape),
             "attention": "; ".join(preflight.describe(self._choices)),

@@ -16,8 +16,9 @@ Row = dict[str, Any]
 
 def read(path: epath.Path) -> list[Row]:
     """The rows. A last line that a crash cut short is left out."""
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [text.parse_json(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line]
+    *lines, last = (path.read_bytes() if path.exists() else b"").decode("utf-8-sig", "replace").split("\n")
+    whole = enumerate([*lines, last * last.endswith("}")], 1)
+    return [text.parse_json(line, f"{path}, line {number}") for number, line in whole if line.strip()]
 
 
 class Log:

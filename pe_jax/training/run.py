@@ -6,6 +6,7 @@ import functools
 import importlib.metadata
 import platform
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jax.sharding import Mesh
 from pe_jax import __version__, storage
 from pe_jax.data import parsers, tokenizers
 from pe_jax.data.dataset import Dataset
+from pe_jax.encodings import parse
 from pe_jax.errors import UserError, require
 from pe_jax.models import public, sharding, weights
 from pe_jax.tasks.base import Task
@@ -41,7 +43,12 @@ class Run:
         require(is_run(folder), f"{folder} is not a run directory: it has no {MANIFEST}")
         self.folder = folder
         self.manifest = storage.read_manifest(folder / MANIFEST, FORMAT, "data", "parameters")
-        self.config = loading.build(files.read(folder / CONFIG, interpolate=False))
+        settings = files.read(folder / CONFIG, interpolate=False)
+        for file, copy in _code(loading.build(settings), folder):
+            if not file.exists() and copy.exists():
+                moved = parse.escaped(str(copy.resolve()))
+                settings["model.encoding"] = settings["model.encoding"].replace(parse.escaped(file), moved)
+        self.config = loading.build(settings)
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.stored(self.folder)
@@ -57,6 +64,7 @@ class Run:
             if (found := Dataset(storage.path(known["prepared"]))).hash == known["hash"]:
                 return found
         try:
+            require(not parsers.can_run_code(self.config.data.parser), "its prepared set is gone")
             found = self.config.make_task().dataset
             require(found.hash == known["hash"], "it has changed")
         except UserError as error:
@@ -65,11 +73,16 @@ class Run:
             ) from None
         return found
 
-    def parser(self, name: str | None = None) -> parsers.Parser | None:
+    def parser(self, name: str | None = None, *, trust_code: bool = False) -> parsers.Parser | None:
         """The parser that made the run's tags, found at `name` if that is given. None if it left only its trees."""
         known = self.manifest["data"]["syntax"]
-        if (name := name or self.config.data.parser or known["parser"]) is None:
+        is_trusted, name = trust_code or name is not None, name or self.config.data.parser
+        if name is None:
             return None
+        require(
+            is_trusted or not parsers.can_run_code(name),
+            f"{self.folder} has its parser in {name}, which could run code: pass --parser or --trust-code",
+        )
         try:
             found = parsers.find(name)
         except UserError as error:
@@ -125,8 +138,8 @@ def resolve(config: Config, dataset: Dataset) -> Config:
     }
     if config.data.tokenizer != "sentencepiece" and storage.path(config.data.tokenizer).exists():
         paths["tokenizer"] = storage.absolute(config.data.tokenizer)
-    if config.data.parser is not None and not parsers.is_package(config.data.parser):
-        paths["parser"] = storage.absolute(config.data.parser)
+    parser = config.data.parser or (dataset.syntax and dataset.syntax["parser"]) or None
+    paths["parser"] = parser if parser is None or parsers.is_package(parser) else storage.absolute(parser)
     data = dataclasses.replace(config.data, **paths, vocab_size=dataset.tokenizer.vocab_size)
     is_named = config.init_from is None or config.init_from.startswith(public.PREFIX)
     init_from = config.init_from if is_named else storage.absolute(config.init_from)
@@ -190,5 +203,12 @@ def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[s
         **facts,
     }
     dataset.tokenizer.save(folder)
+    for file, copy in _code(config, folder):
+        storage.write(copy, file.read_bytes())
     storage.write(folder / CONFIG, files.dump(config))
     storage.write_json(folder / MANIFEST, manifest)
+
+
+def _code(config: Config, folder: epath.Path) -> list[tuple[Path, epath.Path]]:
+    """Each file of the user's own encodings, beside the run's copy, which stands in where it is missing."""
+    return [(Path(x), folder / f"code/{n}-{Path(x).name}") for n, x in enumerate(config.model.code_files)]

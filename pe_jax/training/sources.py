@@ -4,6 +4,7 @@ import abc
 import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from etils import epath
@@ -34,6 +35,7 @@ class Source(abc.ABC):
     code_files: Sequence[str] = ()  # that making the model would import
     variant: str | None = None  # what was changed after training, such as a scaling
     seed: int = 0
+    syntax: dict[str, Any] | None = None  # where the tags of its training data came from
 
     @abc.abstractmethod
     def tokenizer(self) -> Tokenizer: ...
@@ -74,7 +76,7 @@ class Source(abc.ABC):
         """The model on the active mesh, or else on every device."""
         mesh = jax.sharding.get_mesh()
         model = self.model(sharding.make_mesh(sharding.MeshConfig()) if mesh.empty else mesh)
-        tagger = self.tagger() if model.needs_parse else None
+        tagger = self.tagger if model.needs_parse else None
         return Subject(self.name, model, self.tokenizer(), self.train_length, self.stop_tokens, tagger)
 
 
@@ -83,6 +85,7 @@ class _Trained(Source):
         self._run, self._trust_code, self._parser = run.Run(folder), trust_code, parser
         self.name, self.folder, self.train_length = os.fspath(folder), folder, self._run.config.train.length
         self.code_files, self.seed = self._run.config.model.code_files, self._run.config.seed
+        self.syntax = self._run.manifest["data"]["syntax"]
         self.step = max(checkpoints.steps(folder / run.CHECKPOINTS), default=None)
 
     def tokenizer(self) -> Tokenizer:
@@ -110,20 +113,19 @@ class _Trained(Source):
             return self.held_out(None, split).tagged()
         tagger, field = self.tagger(), self._run.config.data.text_field
         config = prepare.DataConfig(
-            path, text_field=field, parser=tagger.parser.name if tagger.parser else None
+            path, text_field=field, parser=tagger.parser.name if tagger.parser else None, tags=tagger.form
         )
         found = prepare.prepare_held_out(config, tagger.tokenizer)
-        identity = self._run.manifest["data"]["syntax"]["identity"]
+        identity = self.syntax and self.syntax["identity"]
         require(
             found.syntax and found.syntax["identity"] == identity,
             f"{self.name} needs the parses of {identity}, and {path} does not have them",
         )
-        return tagging.control(found, tagger.form, None).splits["validation"].tagged()
+        return found.splits["validation"].tagged()
 
     def tagger(self) -> tagging.Tagger:
-        return _tagger(
-            self.tokenizer(), self._run.parser(self._parser), self._run.manifest["data"]["syntax"]["tags"]
-        )
+        parser = self._run.parser(self._parser, trust_code=self._trust_code)
+        return _tagger(self.tokenizer(), parser, self._run.config.data.tags)
 
     def _is_own(self, path: str | None) -> bool:
         return path is None or storage.absolute(path) == self._run.config.data.path
@@ -241,9 +243,9 @@ def find(name: str, *, trust_code: bool = False, parser: str | None = None) -> l
     return [_Trained(folder, trust_code, parser) for folder in run.find(name)]
 
 
-def one(name: str, *, trust_code: bool = False) -> Source:
+def one(name: str, *, trust_code: bool = False, parser: str | None = None) -> Source:
     """As `find`, where a sweep will not do."""
-    first, *others = find(name, trust_code=trust_code)
+    first, *others = find(name, trust_code=trust_code, parser=parser)
     if others:
         raise UserError(f"{name} is a sweep of {1 + len(others)} runs: name one, such as {first.name}")
     return first

@@ -67,14 +67,21 @@ def test_three_perplexities_each_under_its_own_name(decoder, rows):
 def test_benchmarks_need_parses_only_to_be_conditional(decoder, pairs, parses, rows, capsys):
     assert main(["eval", "blimp", decoder, "--data", pairs]) == 2
     assert "with --parser" in capsys.readouterr().err
-    assert {row["variant"] for row in rows("blimp", decoder, "--data", pairs, "--tags=causal")} == {"causal"}
+    assert {row["variant"] for row in rows("blimp", decoder, "--data", pairs, "--scoring=causal")} == {
+        "causal"
+    }
     both = rows("blimp", decoder, "--data", pairs, "--parser", parses)
     assert {row["variant"] for row in both} == {"causal", "conditional on the parse"}
 
 
+def test_the_joint_score_is_refused_where_it_bounds_nothing(decoder, capsys):
+    assert main(["eval", "length", decoder, "--scoring=joint"]) == 2
+    assert "unknown --scoring 'joint'" in capsys.readouterr().err
+
+
 @needs_spacy
 def test_another_parser_than_the_runs_is_refused(decoder, pairs, capsys):
-    assert main(["eval", "blimp", decoder, "--data", pairs, "--parser", MODEL, "--tags=conditional"]) == 2
+    assert main(["eval", "blimp", decoder, "--data", pairs, "--parser", MODEL, "--scoring=conditional"]) == 2
     assert f"trained on the parses of CoNLL-U, and {MODEL} is" in capsys.readouterr().err
 
 
@@ -99,6 +106,10 @@ def test_an_encoder_is_conditional_and_fine_tunes_with_tags(data, parses, pairs,
     assert (
         rows("blimp", encoder, "--data", pairs, "--parser", parses)[0]["variant"]
         == "conditional on the parse"
+    )
+
+    assert (
+        json.loads((encoder / "results/length.json").read_text())[0]["variant"] == "conditional on the parse"
     )
 
     # The label is in the tree alone.

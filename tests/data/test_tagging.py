@@ -82,13 +82,19 @@ def test_another_parsers_files_serve_for_raw_text(tmp_path):
     assert Path(str(caught.value).split("They are in ")[1].split(",")[0]).read_text() == "Tides fade\n"
 
 
-def test_a_word_inside_anothers_token_is_counted_and_a_later_subword_will_do():
-    tagger, text = Tagger(tokenizers.Symbols.of(["don", "'t", ".)"]), None), "don't.)"
-    tree = parsers.Tree([(0, 2), (2, 5), (5, 6), (6, 7)], [0, 1, 1, 1])
-    assert (
-        tagger.aligned(text, tagger.tokenizer.encode(text), [tree]).tolist() == syntax.codes(tree.heads)[:3]
-    )
-    assert tagger.counts["untagged"] == 1
+def test_words_that_share_a_token_are_counted_and_a_sentence_keeps_its_end():
+    tagger, text = Tagger(tokenizers.Symbols.of(["don", "'t", ",(", ".)"]), None), "don't,(.)"
+    tree = parsers.Tree([(0, 2), (2, 5), (5, 6), (6, 7), (7, 8), (8, 9)], [0, 1, 4, 1, 1, 1])
+    expected = [syntax.codes(tree.heads)[word] for word in (0, 1, 2, 5)]
+    assert tagger.aligned(text, tagger.tokenizer.encode(text), [tree]).tolist() == expected
+    assert tagger.counts["untagged"] == 2
+
+
+def test_a_prepared_control_does_not_pass_for_parsed(tmp_path):
+    made = prepare.prepare(DataConfig(treebank(tmp_path / "a.conllu"), tokenizer="bytes", tags="shuffled"))
+    assert prepare.prepare(DataConfig(str(made.folder), tags="shuffled")).hash == made.hash
+    with pytest.raises(UserError, match="has shuffled tags, and this needs parsed"):
+        prepare.prepare(DataConfig(str(made.folder)))
 
 
 def test_spans_with_a_tokenizer_that_changes_text():

@@ -1,29 +1,39 @@
 """The evaluations. Each is a module with a `VIEW` and a `main`, and an entry here with its options."""
 
-from pe_jax.cli.options import JSON, MODEL, SEARCH, Option, command, count, either, every, fixed, flag, option
+from pe_jax.cli.options import (
+    JSON,
+    MODEL,
+    SEARCH,
+    Option,
+    command,
+    count,
+    either,
+    every,
+    fixed,
+    flag,
+    option,
+    place,
+)
 
 _PLOT = option("--plot", "a .png, .pdf or .svg (default: in the runs' directory, or else here)", "FILE")
 
 
-def _runs(nargs: str = "+") -> Option:
-    return every(
-        option(
-            "runs", "a run's or a sweep's directory, hf:NAME, or a Hugging Face folder", "RUN", nargs=nargs
-        ),
-        option("--scaling", "of RoPE or of the logits, such as 'none,yarn(factor=4),swan'", default="none"),
-        option("--parser", "for a model that reads tags: where its parser is now, or CoNLL-U files"),
-        _PLOT,
-        MODEL,
-        JSON,
-    )
+_SCALING = option("--scaling", "of RoPE or of the logits, such as 'none,yarn(factor=4),swan'", default="none")
+_PARSER = option("--parser", "for a model that reads tags: where its parser is now, or CoNLL-U files")
 
 
-def _sample(multiple: int = 1, sequences: int = 16) -> Option:
+def _runs(nargs: str = "+", scaling: Option = _SCALING) -> Option:
+    meaning = "a run's or a sweep's directory, hf:NAME, or a Hugging Face folder"
+    return every(option("runs", meaning, "RUN", nargs=nargs), scaling, _PLOT, MODEL, JSON)
+
+
+def _sample(multiple: int = 1, sequences: int = 16, parser: Option = _PARSER) -> Option:
     """Of held-out text, to look inside a model with."""
     return every(
         _RUNS,
         _TEXT,
         _UNTRAINED,
+        parser,
         fixed(multiple=multiple),
         count("--length", f"of each sequence (default: {multiple} x the training length, as far as can be)"),
         count("--sequences", "how many to read", default=sequences),
@@ -32,7 +42,7 @@ def _sample(multiple: int = 1, sequences: int = 16) -> Option:
 
 def _files(meaning: str, items: str) -> Option:
     """Of a benchmark."""
-    return every(_RUNS, option("--data", meaning, "PATH", required=True), _limit(items))
+    return every(_RUNS, place("--data", meaning, required=True), _limit(items))
 
 
 def _limit(items: str) -> Option:
@@ -40,18 +50,18 @@ def _limit(items: str) -> Option:
 
 
 def _paths(**meanings: str) -> Option:
-    return every(
-        *(option(f"--{key.replace('_', '-')}", meaning, "PATH") for key, meaning in meanings.items())
-    )
+    return every(*(place(f"--{key.replace('_', '-')}", meaning) for key, meaning in meanings.items()))
 
 
-def _tags(default: str) -> Option:
-    meaning = f"how to score a decoder that reads tags: causal, conditional or joint (default: {default})"
-    return every(option("--tags", meaning, "MODE,..."), fixed(default_tags=default))
+def _scoring(default: str, *, bounds: bool = False) -> Option:
+    """The joint score `bounds` a loss only where a text's every token is a target, and so pays for its tag."""
+    modes = ["causal", "conditional", *["joint"] * bounds]
+    meaning = f"of a decoder that reads tags: some of {','.join(modes)} (default: {default})"
+    return every(option("--scoring", meaning, "MODE,..."), _PARSER, fixed(modes=modes, default_modes=default))
 
 
 _RUNS = _runs()
-_TEXT = option("--data", "text to read (default: each run's validation split)", "PATH")
+_TEXT = place("--data", "text to read (default: each run's validation split)")
 _LENGTHS = option("--lengths", "such as 128,1k,8k (default: 1, 2, 4 and 10 x the training length)")
 _CONTEXT = count("--context", "cut inputs to N tokens (default: never)")
 _UNTRAINED = flag("--untrained", "add each model with new random weights")
@@ -63,7 +73,7 @@ COMMANDS = {
         _RUNS,
         _TEXT,
         _LENGTHS,
-        _tags("causal"),
+        _scoring("causal"),
         option("--tokens", "targets to score (default: 8k, or fewer at great lengths)", "N"),
     ),
     "retrieval": command(
@@ -74,12 +84,12 @@ COMMANDS = {
         option("--depths", "from 0, the start, to 1, the end (default: 0,0.25,0.5,0.75,1)"),
         count("--trials", "problems a cell (default: 10)"),
         option("--seed", "of the problems (default: 0)", type=int),
-        option("--data", "the filler (default: a run's validation split, or a repeated sentence)", "PATH"),
+        place("--data", "the filler (default: a run's validation split, or a repeated sentence)"),
     ),
     "perplexity": command(
         "the loss on whole documents, through a sliding window",
         _RUNS,
-        _tags("causal,conditional,joint"),
+        _scoring("causal,conditional,joint", bounds=True),
         either(_TEXT, option("--split", "of each run's own data", choices=_SPLITS)),
         count("--length", "the window (default: each model's training length)"),
         count("--stride", "how far it moves (default: half of it)"),
@@ -101,12 +111,12 @@ COMMANDS = {
     "blimp": command(
         "grammar, by BLiMP's minimal pairs",
         _files("BLiMP's folder of .jsonl files, or one", "pairs of each paradigm"),
-        _tags("causal,conditional"),
+        _scoring("causal,conditional", bounds=True),
     ),
     "syntaxgym": command(
         "grammar, by SyntaxGym's predictions about surprisal",
         _files("a folder of suites in .json, or one", "items of each suite"),
-        _tags("causal,conditional"),
+        _scoring("causal,conditional"),
     ),
     "lambada": command(
         "guessing a passage's last word",
@@ -117,7 +127,7 @@ COMMANDS = {
         "multiple choice: PIQA, ARC, HellaSwag and CBT",
         _files("a published file, or a folder or glob of them", "questions of each file"),
         _CONTEXT,
-        _tags("causal"),
+        _scoring("causal"),
     ),
     "zeroshot": command(
         "one table of LAMBADA, BLiMP, CBT, HellaSwag, PIQA and ARC-Easy",
@@ -128,6 +138,7 @@ COMMANDS = {
             )
         ),
         _limit("items of each file"),
+        _PARSER,
         _CONTEXT,
     ),
     "classification": command(
@@ -136,7 +147,7 @@ COMMANDS = {
     "translation": command(
         "BLEU and chrF++, with a paired bootstrap",
         _RUNS,
-        option("--data", "of two aligned files (default: each run's validation split)", "PREFIX"),
+        place("--data", "of two aligned files (default: each run's validation split)", "PREFIX"),
         _limit("sentences"),
         SEARCH,
     ),
@@ -162,7 +173,7 @@ COMMANDS = {
     ),
     "mass": command(
         "where attention goes during retrieval, by kind of layer",
-        _sample(),
+        _sample(parser=every()),
         option("--task", "passkey (the default), multikey or span", default="passkey"),
     ),
     "spectrum": command("the principal components of absolute position, and their frequencies", _sample()),
@@ -202,13 +213,14 @@ COMMANDS = {
         ),
         _limit("sentences, pairs or lines of each file"),
         _UNTRAINED,
+        _PARSER,
     ),
     "temperature": command(
         "fit a factor on each head's logits, with all else frozen",
-        _RUNS,
+        _runs(scaling=fixed(scaling="none")),
         count("--length", "to fit at", required=True),
         option("--out", "for the new runs, one for each RUN", "FOLDER", required=True),
-        option("--data", "text to fit on (default: each run's training split)", "PATH"),
+        place("--data", "text to fit on (default: each run's training split)"),
         count("--steps", "of fitting", default=200),
         count("--batch-size", "of fitting", default=8),
     ),

@@ -29,6 +29,10 @@ def main(arguments: argparse.Namespace) -> None:
             same,
             f"{subject.name} and {other.name} have different tokenizers, so their patterns do not line up",
         )
+        require(
+            subject.model.needs_parse or not other.abstract_model().needs_parse,
+            f"{other.name} needs a parse: name it as a RUN, --against {subject.name}",
+        )
         return divergence.evaluate(subject, load(), sample, progress)
 
     analyses.measure(arguments, VIEW, evaluate)

@@ -3,7 +3,7 @@
 import argparse
 
 from pe_jax.cli.eval import analyses, subjects, views
-from pe_jax.errors import require_choice
+from pe_jax.errors import require, require_choice
 from pe_jax.evaluation import retrieval
 from pe_jax.evaluation.analyses import mass
 from pe_jax.evaluation.report.tables import Metric, Summary
@@ -22,6 +22,9 @@ def main(arguments: argparse.Namespace) -> None:
     require_choice("--task", arguments.task, needles.KINDS)
 
     def problems(source: Source) -> list[needles.Problem]:
+        require(
+            not source.abstract_model().needs_parse, f"{source.name} needs a parse, and needles have none"
+        )
         grid = retrieval.Grid(
             [arguments.task], [analyses.length_for(source, arguments)], [0.5], arguments.sequences
         )

@@ -14,6 +14,7 @@ from pe_jax import storage, values
 from pe_jax.cli import common
 from pe_jax.cli.eval import views
 from pe_jax.cli.eval.views import View
+from pe_jax.cli.options import Place
 from pe_jax.console import stderr
 from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
@@ -23,21 +24,20 @@ from pe_jax.evaluation.subject import Progress, Rows, Subject
 from pe_jax.models import sharding
 from pe_jax.models.base import Model
 from pe_jax.models.language import LanguageModel
-from pe_jax.models.tagged import MODES
+from pe_jax.models.tagged import TaggedDecoder, TaggedEncoder
 from pe_jax.training import hosts, run, sources
 from pe_jax.training.sources import Source
 
 log = logging.getLogger(__name__)
-
-_PATHS = "data", "treebank", "sets", "lambada", "blimp", "cbt", "hellaswag", "piqa", "arc_easy"
 
 # The arguments that choose the models or the output. The others say what was measured.
 _SHARED = (
     "runs",
     "scaling",
     "untrained",
-    "tags",
-    "default_tags",
+    "scoring",
+    "modes",
+    "default_modes",
     "parser",
     "multiple",
     "plot",
@@ -83,7 +83,7 @@ def measure(
 ) -> None:
     """Evaluates the models one at a time, keeps each run's rows with it, and shows them all."""
     own = {key: value for key, value in vars(arguments).items() if key not in _SHARED and value is not None}
-    own |= {key: storage.absolute(own[key]) for key in _PATHS if key in own}
+    own |= {key: storage.absolute(own[key]) for key in own if isinstance(own[key], Place)}
     settings = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in own.items())
     rows = []
     for number, source in enumerate(models, 1):
@@ -131,26 +131,29 @@ def _with_scalings(found: Sequence[Source], scalings: Sequence[str]) -> list[Sou
 def _in_modes(models: list[Source], arguments: argparse.Namespace) -> list[Source]:
     """Each model that reads tags in each way to score it, which its name then says."""
     readers = [source for source in models if source.abstract_model().body.reads_tags]
-    for option in ("tags", "parser"):
+    for option in ("scoring", "parser"):
         require(
             readers or not getattr(arguments, option, None), f"--{option} cannot apply: no model reads tags"
         )
-    if not hasattr(arguments, "tags"):
-        return models
-    modes = dict.fromkeys(values.split((arguments.tags or arguments.default_tags).lower()))
+    given = getattr(arguments, "scoring", None)
+    listed = given or getattr(arguments, "default_modes", None)
+    modes = dict.fromkeys(values.split(listed.lower()) if listed else [])
     for mode in modes:
-        require_choice("--tags", mode, MODES)
+        require_choice("--scoring", mode, arguments.modes)
 
     def variants(source: Source) -> list[Source]:
-        if source.abstract_model().is_causal:
-            return [sources.Scoring(source, mode) for mode in modes]
-        require(
-            "conditional" in modes or not arguments.tags,
-            f"{source.name} is an encoder: it is only conditional",
+        if isinstance(model := source.abstract_model(), TaggedEncoder):
+            require(
+                "conditional" in modes or not given, f"{source.name} is an encoder: it is only conditional"
+            )
+            return [sources.Scoring(source, "conditional")]
+        return (
+            [sources.Scoring(source, x) for x in modes]
+            if modes and isinstance(model, TaggedDecoder)
+            else [source]
         )
-        return [sources.Scoring(source, "conditional")]
 
-    return [each for source in models for each in (variants(source) if source in readers else [source])]
+    return [each for source in models for each in variants(source)]
 
 
 @contextlib.contextmanager

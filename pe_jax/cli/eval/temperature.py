@@ -32,9 +32,6 @@ VIEW = views.View(
 
 
 def main(arguments: argparse.Namespace) -> None:
-    require(
-        arguments.scaling == "none", "--scaling cannot apply here: give it when you evaluate the new runs"
-    )
     with subjects.opened(arguments) as models:
         configs = [_config(source, arguments) for source in models]
         require(

@@ -29,9 +29,8 @@ VIEW = views.View(
 
 
 def search(arguments: argparse.Namespace) -> beam.Search:
-    return beam.Search(
-        **{key: x for key in ("beams", "penalty") if (x := getattr(arguments, key)) is not None}
-    )
+    given = {"beams": arguments.beams, "penalty": arguments.length_penalty}
+    return beam.Search(**{key: x for key, x in given.items() if x is not None})
 
 
 def main(arguments: argparse.Namespace) -> None:

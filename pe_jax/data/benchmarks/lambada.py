@@ -10,7 +10,7 @@ def read(pattern: str) -> list[tuple[str, str]]:
     A file is OpenAI's JSON Lines with a `text` field, or the original `.txt` with a passage to a line.
     """
     passages = []
-    for path in records.files(pattern, ".jsonl"):
+    for path in records.files(pattern, ".jsonl", ".txt"):
         if text.suffix(path) == ".txt":
             found = list(records.lines(path))
         else:

@@ -122,8 +122,7 @@ def _features(subject: Subject, phenomena: Phenomena, progress: Progress) -> dic
         spans[item.text] |= set(item.spans)
     texts, tokenizer, found = list(spans), subject.tokenizer, {}
     encoded = tokenizer.encode_batch(texts)
-    documents = subject.with_tags([np.insert(tokens, 0, tokenizer.separator) for tokens in encoded], texts)
-    inputs = list(map(subject.model.opened, documents))
+    inputs = list(map(subject.model.opened, subject.documents(texts)))
     for hidden, starts in packing.states(subject.model, inputs, progress):
         flat = np.asarray(hidden, np.float32).reshape(-1, hidden.shape[-1])
         for index, start in starts.items():

@@ -21,6 +21,7 @@ class Training:
     parameters: int
     tokens: int  # trained on so far
     curve: Rows  # each with a step and a loss
+    loss: str | None = None  # what that loss is
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,13 @@ def group(members: Sequence[Member]) -> Groups:
 
 def warnings(groups: Groups) -> Iterator[str]:
     trained = {name: [m.training for m in members if m.training] for name, members in groups.items()}
-    for key, what in [("tokenizer", "tokenizer"), ("data", "data"), ("tokens", "budget, in tokens")]:
+    differences = {
+        "tokenizer": "tokenizer",
+        "data": "data",
+        "tokens": "budget, in tokens",
+        "loss": "training loss",
+    }
+    for key, what in differences.items():
         holders = collections.defaultdict(list)
         for name, runs in trained.items():
             for value in dict.fromkeys(getattr(run, key) for run in runs):
