@@ -23,8 +23,8 @@ case $experiment in
   encoders)
     pe-jax train three_streams 'sweep.seed=[0,1,2]' data.path="$data/books" run_dir="$models"
     pe-jax eval spectrum "$streams",seed=? "$learned",seed=? --data "$articles" --sequences 128 --plot "$models/spectrum.png"
-    pe-jax eval subspaces "$learned",seed=? --data "$articles" --sequences 512 --plot "$models/subspaces.png"
-    pe-jax eval structure "$models" --data "$articles" --sequences 512
+    pe-jax eval subspaces "$learned",seed=? --data "$articles" --sequences 400 --plot "$models/subspaces.png"
+    pe-jax eval structure "$models" --data "$articles" --sequences 400
     keep '^(length.*,loss,|spectrum|subspaces|structure)' "$models"
     (
       cd "$models"
@@ -34,13 +34,13 @@ case $experiment in
     ;;
   linguistics)
     for seed in 0 1 2; do
-      pe-jax eval linguistics "$streams,seed=$seed" "$models"/encoding={learned,t5,rope},seed=$seed --limit 300 \
+      pe-jax eval linguistics "$streams,seed=$seed" "$models"/encoding={learned,t5,rope},seed=$seed --limit 200 \
         --treebank "$data/ud/en_ewt-ud-dev.conllu" --blimp "$data/blimp" --plot "$models/linguistics-$seed.png"
     done | sed "s|$models/||" >studies/results/linguistics.txt
     ;;
   encoders_glue)
     for task in CoLA SST-2 RTE STS-B; do
-      fine_tune $task "$streams,seed=0" "$models/encoding=rope,seed=0"
+      fine_tune $task 64 "$streams,seed=0" "$models/encoding=rope,seed=0"
     done
     keep '^classification' "$runs/$experiment"/*
     ;;

@@ -7,7 +7,7 @@
 # It needs the `syntax` extra and spaCy's en_core_web_sm.
 source "$(dirname "$0")/common.sh"
 
-books="data.path=$data/books/1*"
+books="data.path=$data/books/1[03]*"
 seeds='sweep.seed=[0,1,2]'
 decoders=$runs/sipe/decoders shuffled=$runs/sipe/shuffled encoders=$runs/sipe/encoders
 
@@ -17,14 +17,14 @@ case $experiment in
     pe-jax train sipe_decoder "$books" "$seeds" model.encoding=sipe data.tags=shuffled run_dir="$shuffled"
     pe-jax eval perplexity "$decoders" "$shuffled" --tokens 16k --plot "$runs/sipe/perplexity.png"
     pe-jax eval syntaxgym "$decoders" "$shuffled" --data "$data/syntaxgym" --plot "$runs/sipe/syntaxgym.png"
-    pe-jax eval blimp "$decoders" "$shuffled" --data "$data/blimp" --limit 50 --plot "$runs/sipe/blimp.png"
+    pe-jax eval blimp "$decoders" "$shuffled" --data "$data/blimp" --limit 30 --plot "$runs/sipe/blimp.png"
     keep '^perplexity|^(syntaxgym|blimp).*[ ,=]mean,' "$decoders" "$shuffled"
     ;;
   sipe_glue)
     pe-jax train sipe_encoder "$books" "$seeds" run_dir="$encoders"
-    for task in CoLA SST-2; do
-      fine_tune $task "$decoders"/encoding={xl,sipe},seed=? "$encoders"/encoding=*
-    done
+    tuned=("$decoders"/encoding={xl,sipe},seed=? "$encoders"/encoding=*)
+    fine_tune CoLA 24 "${tuned[@]}"
+    fine_tune SST-2 48 "${tuned[@]}"
     keep '^classification' "$runs/$experiment"/*
     ;;
   *) unknown ;;

@@ -8,7 +8,17 @@ import pytest
 from tests.processes import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/pope.md", "docs/nope.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/pope.md",
+        "docs/nope.md",
+        "docs/three-streams.md",
+        "docs/penorm.md",
+        "docs/sipe-results.md",
+    ],
+)
 def test_every_mean_and_spread_is_in_a_result_file(page):
     known = set()
     for path in ROOT.glob("studies/results/*.csv"):
