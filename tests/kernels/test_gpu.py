@@ -10,9 +10,9 @@ import pytest
 import pe_jax as pe
 from pe_jax.encodings import ENCODINGS
 from pe_jax.encodings.parse import parse
-from pe_jax.kernels import arguments, gpu, parity, reference
-from pe_jax.kernels.call import MASKED
+from pe_jax.kernels import arguments, gpu, parity
 from pe_jax.kernels.parity import Case
+from tests.kernels import transforms
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < gpu.MIN_JAX, reason="Mosaic GPU needs a later jax")
 
@@ -108,26 +108,4 @@ def test_a_shard_of_the_heads_under_vmap_checkpoint_and_shard_map():
         encoding, dataclasses.replace(SMALL, length=9, heads=3, kv_heads=3), scale=-0.3
     )
     operands = operands._replace(k=operands.k[:, :, 2:], v=operands.v[:, :, 2:], first_head=jnp.int32(2))
-    queries, shifts = jnp.stack([operands.q[:, :, 2:], operands.q[:, :, :1]]), jnp.array([[0], [-3]])
-    mesh = jax.sharding.Mesh(jax.devices()[:1], ("heads",))
-
-    def results(implementation):
-        @jax.checkpoint
-        def attend(params, q, shift):
-            rows = operands.rows._replace(positions=operands.rows.positions + shift[:, None])
-            changed = operands._replace(params=params, q=q, shift=shift, rows=rows)
-            return implementation.attend(dataclasses.replace(options, shift=None), changed)
-
-        def loss(params, queries):
-            mapped = jax.vmap(attend, (None, 0, 0))
-            sharded = jax.shard_map(mapped, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-            out, lse = sharded(params, queries, shifts)
-            return jnp.sin(out.astype(jnp.float32)).sum(), (out, lse)
-
-        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(operands.params, queries)
-
-    actual = results(gpu)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 5e-3, 5e-3), actual, results(reference))
-    out, lse = actual[1]
-    np.testing.assert_array_equal(out[1, :, :3], 0)
-    np.testing.assert_array_equal(lse[1, :, :3], np.float32(MASKED))
+    transforms.check(gpu, options, operands, jnp.stack([operands.q[:, :, 2:], operands.q[:, :, :1]]), 5e-3)

@@ -14,10 +14,10 @@ from pe_jax.encodings import ENCODINGS
 from pe_jax.encodings.base import Encoding, Prepared
 from pe_jax.encodings.compose import Compose
 from pe_jax.errors import UserError
-from pe_jax.kernels import arguments, parity, reference, tpu
-from pe_jax.kernels.call import MASKED
+from pe_jax.kernels import arguments, parity, tpu
 from pe_jax.kernels.parity import Case
 from pe_jax.kernels.tpu import plan
+from tests.kernels import transforms
 
 B = plan.LIMITS["cpu"].block
 HOOKS = ("query", "key", "lag_bias", "score")
@@ -118,29 +118,7 @@ def test_rope_and_pope_run_in_the_kernels():
 def test_a_shard_of_the_heads_under_vmap_checkpoint_and_shard_map():
     options, operands = resolved(Compose(pe.PoPE(), pe.ALiBi(), KERPLE()), Case(length=9, batch=1))
     operands = operands._replace(k=operands.k[:, :, 1:], v=operands.v[:, :, 1:], first_head=jnp.int32(2))
-    queries, shifts = jnp.stack([operands.q[:, :, 2:], operands.q[:, :, :4]]), jnp.array([[0], [-3]])
-    mesh = jax.sharding.Mesh(jax.devices()[:1], ("heads",))
-
-    def results(implementation):
-        @jax.checkpoint
-        def attend(params, q, shift):
-            rows = operands.rows._replace(positions=operands.rows.positions + shift[:, None])
-            changed = operands._replace(params=params, q=q, shift=shift, rows=rows)
-            return implementation.attend(dataclasses.replace(options, shift=None), changed)
-
-        def loss(params, queries):
-            mapped = jax.vmap(attend, (None, 0, 0))
-            sharded = jax.shard_map(mapped, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-            out, lse = sharded(params, queries, shifts)
-            return jnp.sin(out).sum(), (out, lse)
-
-        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(operands.params, queries)
-
-    actual = results(tpu)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4), actual, results(reference))
-    out, lse = actual[1]
-    np.testing.assert_array_equal(out[1, :, :3], 0)
-    np.testing.assert_array_equal(lse[1, :, :3], np.float32(MASKED))
+    transforms.check(tpu, options, operands, jnp.stack([operands.q[:, :, 2:], operands.q[:, :, :4]]), 1e-4)
 
 
 @pytest.mark.parametrize(
