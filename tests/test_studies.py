@@ -15,7 +15,7 @@ from tests.processes import ROOT
         "docs/pope.md",
         "docs/nope.md",
         "docs/three-streams.md",
-        "docs/penorm.md",
+        "docs/penorm-results.md",
         "docs/sipe-results.md",
     ],
 )
