@@ -13,6 +13,7 @@ from pe_jax.data import text
 from pe_jax.errors import UserError, require
 
 _PREAMBLE = 10  # the most lines that may come before the header
+_ESCAPED = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 
 def header(path: epath.Path, *wanted: str) -> tuple[int, str] | None:
@@ -28,7 +29,7 @@ def rows(path: epath.Path, *wanted: str, columns: Sequence[str] = ()) -> Iterato
     """Each row that is not blank, beside where it is. Columns are named in lower case, with _ for a space.
 
     A file with no header must have `columns`, between tabs. Between tabs, a quotation mark is only text,
-    unless the header is quoted too.
+    unless the header is quoted too, or the field is quoted with doubled marks inside, as a spreadsheet writes it.
     """
     found = header(path, *wanted)
     require(found or columns, f"{path} has no header with a column {' or '.join(wanted)}")
@@ -57,11 +58,16 @@ def rows(path: epath.Path, *wanted: str, columns: Sequence[str] = ()) -> Iterato
             if any(map(str.strip, fields)):
                 where = f"{path}, line {before + done}"
                 require(len(fields) == len(names), f"{where}: {len(fields)} fields, for {len(names)} columns")
-                yield where, dict(zip(names, map(str.strip, fields), strict=True))
+                values = fields if is_quoted else map(_unescaped, fields)
+                yield where, dict(zip(names, map(str.strip, values), strict=True))
     except csv.Error as error:
         raise UserError(
             f"{path}, line {before + done + 1}: {error}. Is a quotation mark left open?"
         ) from None
+
+
+def _unescaped(field: str) -> str:
+    return field[1:-1].replace('""', '"') if _ESCAPED.fullmatch(field) else field
 
 
 def name_of(heading: str) -> str:

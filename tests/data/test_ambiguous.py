@@ -32,6 +32,12 @@ def test_an_open_quotation_mark_does_not_swallow_rows(saved):
         list(tables.rows(saved("a.csv", 'label,text\n0,tide\n1,"rock\n0,gull\n1,salt\n'), "text"))
 
 
+def test_between_tabs_only_a_spreadsheets_doubled_quotation_marks_are_undone(saved):
+    plain = ['"Ahoy", he said', '"Ahoy"', '"Ebb" or "flow"', '"open']
+    path = saved("a.tsv", "label\ttext\n" + "".join(f"0\t{each}\n" for each in ['"a ""b"""', *plain]))
+    assert [row["text"] for _, row in tables.rows(path, "text")] == ['a "b"', *plain]
+
+
 def test_files_that_are_passed_over_are_named(saved, tmp_path, said):
     paths = [saved(name, "") for name in ("chr1.fa", "chr2.fsa")]
     assert records.files(f"{tmp_path}/chr*", ".fa") == paths[:1]
