@@ -20,3 +20,5 @@ jobs:
             3.12
             3.11
       - run: .ci/run
+        env:
+          REQUIRE_LIBTPU: "1"

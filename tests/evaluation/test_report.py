@@ -8,7 +8,7 @@ import pytest
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.report import figures, formats, groups
 from pe_jax.evaluation.report.groups import Member, Training
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.report.tables import Estimate, Metric, Summary, Table
 
 SUMMARIES = {"length": Summary(("length",), (Metric("loss"), Metric("loss", "worst", max)))}
 HOSTILE = '=1+1 | <script>a()</script> [x](y) \\input{z} $^$ 5% a&b #_ "\u4e2d"\n*b*'
@@ -112,6 +112,12 @@ def test_a_name_stays_text_in_markdown(hostile):
     inline = [[(part.type, part.content) for part in block.children] for block in blocks if block.children]
     assert [("text", HOSTILE.replace("\n", " "))] in inline
     assert [block.type for block in blocks].count("td_open") == 3
+
+
+def test_no_two_columns_of_the_csv_share_a_name():
+    table = Table("translation", "", "score", ("metric",), {"rope": {("BLEU",): Estimate.of([25.0])}})
+    (record,) = csv.DictReader(io.StringIO(formats.spreadsheet([table])))
+    assert (record["metric"], record["by_metric"], record["mean"]) == ("score", "BLEU", "25.0")
 
 
 def test_a_name_stays_text_in_latex_and_csv(hostile):

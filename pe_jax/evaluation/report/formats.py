@@ -109,7 +109,8 @@ def spreadsheet(tables: Sequence[Table]) -> str:
 
     keys = list(dict.fromkeys(key for table in tables for key in table.by))
     writer = csv.writer(content := io.StringIO())
-    writer.writerow(["evaluation", "settings", "metric", "group", *keys, "mean", "spread", "seeds"])
+    before, after = ["evaluation", "settings", "metric", "group"], ["mean", "spread", "seeds"]
+    writer.writerow([*before, *(f"by_{key}" if key in before + after else key for key in keys), *after])
     for table in tables:
         for group, own in table.estimates.items():
             for cell in filter(own.__contains__, table.cells):
