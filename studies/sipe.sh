@@ -21,8 +21,8 @@ case $experiment in
     keep '^perplexity|^(syntaxgym|blimp).*[ ,=]mean,' "$decoders" "$shuffled"
     ;;
   sipe_glue)
-    pe-jax train sipe_encoder "$books" "$seeds" run_dir="$encoders"
-    tuned=("$decoders"/encoding={xl,sipe},seed=? "$encoders"/encoding=*)
+    pe-jax train sipe_encoder "$books" 'sweep.seed=[0]' run_dir="$encoders"
+    tuned=("$decoders"/encoding={xl,sipe},seed=? "$encoders"/encoding=*,seed=0)
     fine_tune CoLA 24 "${tuned[@]}"
     fine_tune SST-2 48 "${tuned[@]}"
     keep '^classification' "$runs/$experiment"/*

@@ -65,7 +65,8 @@ def test_zstd_and_parquet(tmp_path):
         ("a.jsonl", b'{"body": "a"}', r"line 1: no 'text' field.*body"),
         ("a.jsonl", b'{"text": null}', "must be text"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
-        ("a.jsonl", b"[" * 100_000, "line 1: the JSON is nested over 100"),
+        ("a.jsonl", b'{"text": ' + b"[" * 100_000, "line 1: the JSON is nested over 100"),
+        ("a.jsonl", b"[" * 100_000, "a.jsonl: the JSON is nested over 100"),  # saved as one array
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png is not text"),
         ("a.gz", gzip.compress(b"text" * 100)[:-9], "cannot read .*a.gz"),
     ],
