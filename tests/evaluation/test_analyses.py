@@ -44,7 +44,7 @@ def test_chosen_rows_of_attention_give_the_oracles_output(line, monkeypatch):
     (layer,), rows = capture.layers(toys.model(encoding=line), SAMPLE.tokens[:1]), np.array([0, 3, 9, 20, 31])
     parts = [x[0] for _, x in layer.attention(rows)]
     assert [x.shape for x in parts] == [(4, 2, 32), (4, 2, 32), (4, 1, 32)]
-    x, q, k, v, positions = (np.asarray(each[0]) for each in layer.inputs)
+    x, q, k, v, positions = (np.asarray(each[0]) for each in layer.inputs[:5])
     masks = {"window": layer.kind.window, "segments": 1 + positions // (layer.kind.chunk or 32)}
     expected = oracle.attention(
         layer.kind.encoding, layer.params, x, q, k, v, positions, causal=True, **masks
