@@ -106,7 +106,7 @@ def test_regions_join_into_a_sentence(tmp_path):
         (blimp, [PAIR | {"sentence_bad": None}], "line 1: 'sentence_bad' must be text"),
         (blimp, [[PAIR, 5]], "record 2: expected an object"),
         (blimp, [], "is empty"),
-        (blimp, ["[" * 100_000], "not valid JSON"),
+        (blimp, ["[" * 100_000], "nested over 100"),
         (lambada, [{"text": "alone"}], "line 1: a passage needs a context"),
         (lambada, [{"text": "half \ud800"}], "surrogate"),
         (choice, [PIQA], "needs its labels beside it, in x-labels.lst"),

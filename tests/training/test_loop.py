@@ -91,7 +91,7 @@ def test_with_every_checkpoint_damaged_nothing_is_replaced(tiny, copy, capsys):
     [
         ("model.encoding=rope", "holds a different run: model.encoding is pope there and rope here"),
         ("data.tokenizer=sentencepiece data.vocab_size=290", "data.vocab_size is 257 there"),
-        ("data.path={corpus}/0*", "the corpus or the tokenizer has changed"),
+        ("data.path={corpus}/0*", "the corpus, the tokenizer or the parser has changed"),
         ("train.steps=8", "is at step 12"),
         ("run_dir={corpus}", "is not empty, and is not a run"),
         ("eval.lengths=9k", "no held-out document is long enough for length 9216"),
