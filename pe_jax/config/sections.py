@@ -87,6 +87,7 @@ class TrainConfig:
     beta2: float = 0.95
     epsilon: float = 1e-8
     weight_decay: float = 0.01
+    encoding_decay: float = 0.0
     clip: float | None = 1.0
     only: str | None = None
     log_every: int = 10
@@ -122,7 +123,7 @@ class TrainConfig:
         for name, most in _MOST.items():
             value = getattr(self, name)
             require(value <= most, f"train.{name} may be at most {most:,}, not {value:,}")
-        for name in ("warmup_steps", "weight_decay", "encoding_rate"):
+        for name in ("warmup_steps", "weight_decay", "encoding_rate", "encoding_decay"):
             require(getattr(self, name) >= 0, f"train.{name} cannot be negative")
         for name in ("beta1", "beta2"):
             require(

@@ -19,6 +19,7 @@ _REPLACED = {
     "learning_rate",
     "encoding_rate",
     "weight_decay",
+    "encoding_decay",
     "clip",
     "beta1",
     "beta2",
@@ -49,21 +50,23 @@ def make(config: TrainConfig) -> optax.GradientTransformation:
     """Returns the optimiser that the config names. Checkpoints store its state under the names of its stages."""
 
     def decays(weights: Weights) -> dict[str, bool]:
-        """Only the network's matrices decay: not norms, biases or an encoding's parameters."""
+        """The network's matrices: not norms, biases or an encoding's parameters."""
         return {name: is_matrix(name) and learns(config, name) for name in weights}
 
     def of_encoding(weights: Weights) -> dict[str, bool]:
         found = {name: "encoding" in name.split(".") and learns(config, name) for name in weights}
-        require(
-            config.encoding_rate == 1 or any(found.values()),
-            "train.encoding_rate cannot apply: this run trains no parameter of an encoding",
-        )
+        for key in ("encoding_rate", "encoding_decay"):
+            require(
+                getattr(config, key) == getattr(TrainConfig, key) or any(found.values()),
+                f"train.{key} cannot apply: this run trains no parameter of an encoding",
+            )
         return found
 
     return optax.named_chain(
         ("clip", optax.identity() if config.clip is None else optax.clip_by_global_norm(config.clip)),
         _direction(config),
         ("decay", optax.add_decayed_weights(config.weight_decay, decays)),
+        ("encoding_decay", optax.add_decayed_weights(config.encoding_decay, of_encoding)),
         ("encoding", optax.masked(optax.scale(config.encoding_rate), of_encoding)),
         ("rate", optax.scale_by_learning_rate(schedule(config))),
     )

@@ -61,6 +61,13 @@ def test_epsilon_and_the_encodings_rate():
         np.testing.assert_allclose(update, expected, atol=1e-4, err_msg=name)
 
 
+def test_an_encoding_has_a_weight_decay_of_its_own():
+    still = jax.tree.map(np.zeros_like, arrays(0))
+    decays = {UP: 0.25, EMBED: 0.25, PHASE: 0.5, NORM: 0}
+    for name, update in built_in(still, weight_decay=0.25, encoding_decay=0.5).items():
+        np.testing.assert_allclose(update, -decays[name] * arrays(1)[name], err_msg=name)
+
+
 def test_muon_orthogonalises_each_layers_matrix_and_gives_the_rest_to_adam():
     gradients = arrays(0)
     gradients[UP][1] *= 100
