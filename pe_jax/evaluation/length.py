@@ -62,13 +62,31 @@ class Targets:
 
     def digest(self, model: LanguageModel) -> str:
         """Equal for two models when they are scored on the same tokens, in the same way."""
-        tokens = per_token.ids(self.sequences(self.span)).astype("<i8")
+        tokens = self.ids().astype("<i8")
         way = _MASKED * (not model.is_causal) + ", parsed" * bool(model.given_inputs)
         return hashlib.sha256(tokens.tobytes()).hexdigest()[:16] + way
 
-    def sequences(self, length: int) -> Int[np.ndarray, "runs length+1"]:
-        """The inputs of `length` tokens whose last predictions are the targets, and the last target."""
-        return np.stack([self.split.tokens[end - length - 1 : end] for end in self.ends])
+    def ids(self) -> Int[np.ndarray, "runs span+1"]:
+        """Each run's targets, after the token that comes before them."""
+        return per_token.ids(self._ending(self.ends, self.span))
+
+    def sequences(self, length: int) -> Int[np.ndarray, "passes length+1"]:
+        """The inputs of `length` tokens whose last predictions are the targets, and the last target.
+
+        A run that is over half of the length takes several passes.
+        """
+        back = np.arange(0, self.span, self._stride(length))[::-1]
+        return self._ending((self.ends[:, None] - back).ravel(), length)
+
+    def among(self, losses: Float[np.ndarray, "passes length"]) -> Float[np.ndarray, "runs span"]:
+        """The targets' own losses, out of those of `sequences`."""
+        return losses[:, -self._stride(losses.shape[1]) :].reshape(len(self.ends), -1)[:, -self.span :]
+
+    def _stride(self, length: int) -> int:
+        return min(self.span, _half(length))
+
+    def _ending(self, ends: Int[np.ndarray, "passes"], length: int) -> Int[np.ndarray, "passes length+1"]:
+        return np.stack([self.split.tokens[end - length - 1 : end] for end in ends])
 
 
 def choose_lengths(
@@ -93,21 +111,25 @@ def choose_lengths(
     return lengths
 
 
-def choose_targets(split: Split, lengths: Sequence[int], train_length: int, tokens: int | None) -> Targets:
+def choose_targets(
+    split: Split, lengths: Sequence[int], train_length: int, tokens: int | None, span: int | None = None
+) -> Targets:
     """About `tokens` targets, spread evenly over all that the longest length allows.
 
-    They are the last half of the shortest context, so each has at least half of every context before it.
-    Each such run of targets costs a pass at every length, so by default there are fewer at great lengths.
+    They come in runs of `span`, by default half of the shortest context. Each target has at least half of every
+    context before it. A run costs a pass at every length, so by default there are fewer at great lengths.
     """
-    half = max(min(*lengths, train_length) // 2, 1)
-    if tokens is None:
-        tokens = min(DEFAULT_TOKENS, half * max(_DEFAULT_BUDGET // max(lengths), 1))
+    half = _half(min(*lengths, train_length))
+    span = span or min(half, tokens or DEFAULT_TOKENS)
+    tokens = tokens or max(span, min(DEFAULT_TOKENS, span * (_DEFAULT_BUDGET // max(lengths))))
+    require(span <= tokens, f"a span of {span:,} targets is more than the {tokens:,} to score")
+    reach = max(lengths) + (span if span > half else 0)  # a run's first pass may start that much sooner
     require(
-        max(lengths) <= _longest(split),
-        f"no held-out document is long enough for length {max(lengths)}: the longest allows {_longest(split)}",
+        reach <= _longest(split),
+        f"no held-out document is long enough for length {max(lengths)}{f' and a span of {span}' * (span > half)}: "
+        f"the longest allows {_longest(split)}",
     )
-    span = min(half, tokens)
-    first_ends = split.offsets[:-1] + max(lengths) + 1
+    first_ends = split.offsets[:-1] + reach + 1
     counts = np.maximum((split.offsets[1:] - first_ends) // span + 1, 0)
     documents, places = statistics.evenly_spaced(counts, -(-tokens // span))
     options.require_room(
@@ -127,10 +149,10 @@ def evaluate(loaded: LoadedModel, targets: Targets, progress: Progress = no_prog
     }
     _, document = np.unique(targets.documents, return_inverse=True)
     counts = np.bincount(document) * targets.span
-    size = int(loaded.tokenizer.byte_lengths[per_token.ids(targets.sequences(targets.span)[:, 1:])].sum())
+    size = int(loaded.tokenizer.byte_lengths[targets.ids()[:, 1:]].sum())
 
     def row(length: int) -> dict[str, Any]:
-        scored, control = (losses[n][:, -targets.span :] for n in (length, min(length, loaded.train_length)))
+        scored, control = (targets.among(losses[n]) for n in (length, min(length, loaded.train_length)))
         sums, control_sums = (np.bincount(document, x.sum(axis=1)) for x in (scored, control))
         return {
             "run": loaded.name,
@@ -226,6 +248,10 @@ def _is_pseudo(row: Row) -> bool:
     return _MASKED in (row.get("targets") or "")
 
 
+def _half(length: int) -> int:
+    return max(length // 2, 1)
+
+
 def _longest(split: Split) -> int:
     """The longest input that one document gives: its last token is only a target."""
     return int(np.diff(split.offsets).max()) - 1
@@ -253,6 +279,10 @@ class Length(base.ScaledModelEvaluation):
     lengths: tuple[int, ...] | None = options.lengths()
     tokens: int | None = options.count(
         "targets to score (default: 8k, or fewer at great lengths)", most=2**24
+    )
+    span: int | None = options.count(
+        "targets in a row; more take fewer passes (default: half of the shortest length)",
+        most=options.LONGEST,
     )
     scoring: tuple[str, ...] | None = options.scoring(default_scoring)
     parser: str | None = options.parser()
@@ -299,7 +329,7 @@ class Length(base.ScaledModelEvaluation):
         train_length = min(source.train_length for source in models)
         shapes, splits = [s.abstract_model() for s in models], [s.text(self.data) for s in models]
         lengths = choose_lengths(self.lengths, train_length, shapes, splits)
-        chosen = [choose_targets(split, lengths, train_length, self.tokens) for split in splits]
+        chosen = [choose_targets(split, lengths, train_length, self.tokens, self.span) for split in splits]
         if len({each.digest(shapes[0]) for each in chosen}) > 1:
             log.warning("These runs differ in tokenizer or data, so they are scored on different targets.")
         for source, model, targets in zip(models, shapes, chosen, strict=True):

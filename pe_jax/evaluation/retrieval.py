@@ -31,7 +31,8 @@ with epy.lazy_imports():
     from pe_jax.evaluation import plots, scoring, statistics
     from pe_jax.tasks import needles
 
-KINDS = "passkey", "multikey", "span"  # those of `needles`
+DEFAULT_KINDS = "passkey", "multikey", "span"
+KINDS = *DEFAULT_KINDS, "variable"  # those of `needles`
 DEFAULT_TRIALS = 10
 DEFAULT_DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -124,7 +125,9 @@ class Retrieval(base.ScaledModelEvaluation):
 
     config_keys = "lengths", "trials"
 
-    tasks: tuple[str, ...] = options.option("the kinds of needle", KINDS, metavar="KIND,...", choices=KINDS)
+    tasks: tuple[str, ...] = options.option(
+        "the kinds of needle", DEFAULT_KINDS, metavar="KIND,...", choices=KINDS
+    )
     lengths: tuple[int, ...] | None = options.lengths()
     depths: tuple[float, ...] = options.option(
         "from 0, the start, to 1, the end", DEFAULT_DEPTHS, bounds=(0, 1)

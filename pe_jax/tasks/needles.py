@@ -13,6 +13,7 @@ from pe_jax.errors import UserError
 
 _NUMBERS = range(10_000, 100_000)
 _KEYS = 4  # in a multi-key problem
+_CHAINS = 2  # in a problem of variable tracking
 _CUE = 4  # the tokens of a span that are shown again, and also those that must follow them
 _DRAWS = 20  # a draw's size in tokens varies, so one that does not fit is not the last word
 
@@ -42,11 +43,19 @@ def _passkey(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> 
 
 
 def _multikey(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
-    names = rng.choice(list(string.ascii_lowercase), (_KEYS, 3), replace=False)
-    numbers = rng.choice(_numbers(held_out), _KEYS, replace=False)
-    facts = [(f" Key {''.join(name)} is", number) for name, number in zip(names, numbers, strict=True)]
+    names, numbers = _names(rng, _KEYS), rng.choice(_numbers(held_out), _KEYS, replace=False)
+    facts = [(f" Key {name} is", number) for name, number in zip(names, numbers, strict=True)]
     needle, *others = (_state(tokenizer, *fact) for fact in facts)
     return Parts(needle, others, *_ask(tokenizer, *facts[0]), 1 / len(_NUMBERS))
+
+
+def _variable(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
+    """The name that is asked for leads to the number only through another name."""
+    names, numbers = _names(rng, 2 * _CHAINS), rng.choice(_numbers(held_out), _CHAINS, replace=False)
+    facts = zip(names, [*numbers, *names[:_CHAINS]], strict=True)
+    needle, *others = (_state(tokenizer, f" Var {name} is", value) for name, value in facts)
+    question, answer = _ask(tokenizer, f" Value of {names[_CHAINS]} is", numbers[0])
+    return Parts(needle, others, question, answer, 1 / len(_NUMBERS))
 
 
 def _span(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
@@ -60,6 +69,7 @@ KINDS: dict[str, Callable[[Tokenizer, np.random.Generator, bool], Parts]] = {
     "passkey": _passkey,
     "multikey": _multikey,
     "span": _span,
+    "variable": _variable,
 }
 
 
@@ -106,9 +116,14 @@ def problem(
     )
 
 
-def _state(tokenizer: Tokenizer, opening: str, number: int) -> Tokens:
+def _names(rng: np.random.Generator, count: int) -> list[str]:
+    """Of three letters each. No two share a letter."""
+    return list(map("".join, rng.choice(list(string.ascii_lowercase), (count, 3), replace=False)))
+
+
+def _state(tokenizer: Tokenizer, opening: str, value: int | str) -> Tokens:
     """The full stop is tokenised apart, or it could join the last digit and change the answer's tokens."""
-    return np.append(tokenizer.encode_within(f"{opening} {number}"), tokenizer.encode_within("."))
+    return np.append(tokenizer.encode_within(f"{opening} {value}"), tokenizer.encode_within("."))
 
 
 def _ask(tokenizer: Tokenizer, question: str, number: int) -> tuple[Tokens, Tokens]:

@@ -17,7 +17,7 @@ from pe_jax.tasks.language import Language, LanguageConfig
 
 @dataclasses.dataclass(frozen=True)
 class RetrievalConfig(LanguageConfig):
-    kinds: tuple[str, ...] = tuple(needles.KINDS)
+    kinds: tuple[str, ...] = ("passkey", "multikey", "span")
     share: float = 0.5  # of the examples, that are problems
     answer_weight: float = 8.0  # of each token of an answer in the loss, where any other token has 1
     most_problems: int = 1  # in an example; short ones make the way to retrieve easier to find

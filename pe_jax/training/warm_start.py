@@ -79,7 +79,7 @@ def plan(program: Program) -> Callable[[], State]:
         if not program.task.config.shares_labels(getattr(source.task(), "config", None)):
             before = {name: place for name, place in before.items() if not name.startswith("head.")}
         for verb, names in [("starts afresh", after.keys() - before), ("drops", before.keys() - after)]:
-            if kinds := sorted({name.rpartition("encoding.")[2] for name in names}):
+            if kinds := sorted({name.rpartition("encoding.")[2].lstrip("0123456789.") for name in names}):
                 log.info("  From %s, this run %s: %s", name, verb, ", ".join(kinds))
 
         def copy(fresh: weights.Weights, loaded: weights.Weights) -> weights.Weights:

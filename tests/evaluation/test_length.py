@@ -55,6 +55,25 @@ def test_the_same_targets_are_scored_at_each_length_with_paired_intervals():
     assert "difference" not in elsewhere
 
 
+def test_a_long_span_takes_one_pass_at_a_great_length_and_several_at_a_short_one():
+    subject, text = toys.subject(train_length=8), split(50, 49)
+    targets = length.choose_targets(text, [8, 40], 8, 1000, span=10)
+    assert targets.ends.tolist() == [51]
+
+    def losses(end, context, last):
+        return toys.losses(subject.model, text.tokens[end - context - 1 : end])[-last:]
+
+    near, far = np.concatenate([losses(43, 8, 2), losses(47, 8, 4), losses(51, 8, 4)]), losses(51, 40, 10)
+    short, long = length.evaluate(subject, targets)
+    assert (short["loss"], long["loss"], long["control_loss"], long["bytes"]) == pytest.approx(
+        (near.mean(), far.mean(), near.mean(), 10), abs=1e-5
+    )
+    with pytest.raises(UserError, match="length 40 and a span of 11: the longest allows 50"):
+        length.choose_targets(text, [8, 40], 8, None, span=11)
+    with pytest.raises(UserError, match="a span of 10 targets is more than the 9"):
+        length.choose_targets(text, [8, 40], 8, 9, span=10)
+
+
 def test_intervals_cover_the_truth_when_documents_differ_in_size_and_level():
     rng, counts = np.random.default_rng(0), np.array([40, 60, 80, 100, 120, 90, 70, 50])
     draws = rng.normal(size=(2000, 8)) * counts + rng.normal(size=(2000, 8)) * np.sqrt(counts)
