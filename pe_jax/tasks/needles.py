@@ -25,6 +25,10 @@ class Parts(NamedTuple):
     answer: Tokens
     chance: float  # of a guess that has the answer's form
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, [self.needle, *self.distractors, self.question, self.answer]))
+
 
 class Problem(NamedTuple):
     """`tokens[start:]` is the answer, and `tokens[needle]` holds it too."""
@@ -73,6 +77,11 @@ KINDS: dict[str, Callable[[Tokenizer, np.random.Generator, bool], Parts]] = {
 }
 
 
+def size(kind: str, tokenizer: Tokenizer) -> int:
+    """A length that nearly every problem of this kind fits."""
+    return max(KINDS[kind](tokenizer, np.random.default_rng(seed), False).size for seed in range(_DRAWS))
+
+
 def problem(
     kind: str,
     tokenizer: Tokenizer,
@@ -90,13 +99,14 @@ def problem(
     """
     for _ in range(_DRAWS):
         parts = KINDS[kind](tokenizer, rng, held_out)
-        needed = sum(map(len, [parts.needle, *parts.distractors, parts.question, parts.answer]))
-        if needed <= length:
+        if parts.size <= length:
             break
     else:
-        raise UserError(f"a {kind} problem takes about {needed} of this tokenizer's tokens, over {length}")
+        raise UserError(
+            f"a {kind} problem takes about {parts.size} of this tokenizer's tokens, over {length}"
+        )
 
-    room = length - needed
+    room = length - parts.size
     hay = np.asarray(filler[(rng.integers(len(filler)) + np.arange(room)) % len(filler)], np.int32)
     hay[hay == tokenizer.separator] = [tokenizer.separator + 1, *tokenizer.encode_within("\n")][
         -1

@@ -1,6 +1,7 @@
 """Next-token prediction on text with retrieval problems mixed in, so that small models learn to retrieve."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -40,7 +41,7 @@ class Retrieval(Language):
 
     def size(self, split: str) -> int:
         for kind in self.config.kinds:  # raises before training if one cannot fit
-            self._problem(kind, split, self.length // self.config.most_problems, np.random.default_rng(0))
+            self._problem(kind, split, self.length // self._most(kind), np.random.default_rng(0))
         return super().size(split)
 
     def examples(self, split: str, indices: Sequence[int], keys: Iterable[np.random.Generator]) -> Example:
@@ -53,9 +54,9 @@ class Retrieval(Language):
         return made
 
     def _problems(self, split: str, key: np.random.Generator) -> Example:
-        weights = np.ones(self.length, np.float32)
-        parts = np.array_split(weights, key.integers(self.config.most_problems) + 1)  # views of it
-        problems = [self._problem(key.choice(self.config.kinds), split, len(part), key) for part in parts]
+        weights, kind = np.ones(self.length, np.float32), key.choice(self.config.kinds)
+        parts = np.array_split(weights, key.integers(self._most(kind)) + 1)  # views of it
+        problems = [self._problem(kind, split, len(part), key) for part in parts]
         for part, problem in zip(parts, problems, strict=True):
             part[problem.start - 1 :] = self.config.answer_weight
         example = {
@@ -72,6 +73,15 @@ class Retrieval(Language):
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
         hidden = model.body(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)
         return (model.losses(hidden, batch["targets"]) * batch["weights"]).sum(), batch["weights"].sum()
+
+    def _most(self, kind: str) -> int:
+        """Problems in an example. The shortest kind must reach the setting, and the others go as far as they fit."""
+        size, most = self._sizes[kind], self.config.most_problems
+        return most if size == min(self._sizes.values()) else min(most, max(self.length // size, 1))
+
+    @functools.cached_property
+    def _sizes(self) -> dict[str, int]:
+        return {kind: needles.size(kind, self.dataset.tokenizer) for kind in self.config.kinds}
 
     def _problem(self, kind: str, split: str, length: int, rng: np.random.Generator) -> needles.Problem:
         tokenizer, filler = self.dataset.tokenizer, self.dataset.splits[split].tokens

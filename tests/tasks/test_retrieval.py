@@ -123,6 +123,17 @@ def test_problems_are_mixed_into_text_with_their_answers_weighted(tiny, isolated
     assert (total, weight) == pytest.approx((expected, 32), rel=1e-5)
 
 
+def test_a_longer_kind_has_as_many_problems_as_fit(tiny):
+    settings = "task.kinds=span,passkey", "task.share=1", "train.length=140"
+    mixed, counts = task(tiny, *settings, "task.most_problems=4"), {True: set(), False: set()}
+    for seed in range(60):
+        example = mixed.example("train", 0, np.random.default_rng(seed))
+        counts["pass key" in Bytes().decode(example["tokens"])].add(example["segment_ids"].max())
+    assert counts == {True: {1, 2}, False: {1, 2, 3, 4}}
+    with pytest.raises(UserError, match="a span problem takes about 16"):
+        task(tiny, *settings, "task.most_problems=9").size("train")
+
+
 def test_a_problem_that_cannot_fit_is_found_before_training(tiny):
     with pytest.raises(UserError, match="a passkey problem takes about 67"):
         task(tiny, "task.kinds=span,passkey").size("train")
