@@ -12,6 +12,7 @@ from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.errors import UserError
 
 _NUMBERS = range(10_000, 100_000)
+_NAMES = 26 * 25 * 24
 _KEYS = 4  # in a multi-key problem
 _CHAINS = 2  # in a problem of variable tracking
 _CUE = 4  # the tokens of a span that are shown again, and also those that must follow them
@@ -54,12 +55,12 @@ def _multikey(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) ->
 
 
 def _variable(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
-    """The name that is asked for leads to the number only through another name."""
+    """The name that is asked for leads to the number only through another name. The answer gives both steps."""
     names, numbers = _names(rng, 2 * _CHAINS), rng.choice(_numbers(held_out), _CHAINS, replace=False)
     facts = zip(names, [*numbers, *names[:_CHAINS]], strict=True)
     needle, *others = (_state(tokenizer, f" Var {name} is", value) for name, value in facts)
-    question, answer = _ask(tokenizer, f" Value of {names[_CHAINS]} is", numbers[0])
-    return Parts(needle, others, question, answer, 1 / len(_NUMBERS))
+    question, answer = _ask(tokenizer, f" Var {names[_CHAINS]} is", f"{names[0]} is {numbers[0]}")
+    return Parts(needle, others, question, answer, 1 / (_NAMES * len(_NUMBERS)))
 
 
 def _span(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
@@ -136,9 +137,9 @@ def _state(tokenizer: Tokenizer, opening: str, value: int | str) -> Tokens:
     return np.append(tokenizer.encode_within(f"{opening} {value}"), tokenizer.encode_within("."))
 
 
-def _ask(tokenizer: Tokenizer, question: str, number: int) -> tuple[Tokens, Tokens]:
+def _ask(tokenizer: Tokenizer, question: str, answer: int | str) -> tuple[Tokens, Tokens]:
     """The question and the answer, tokenised as one text, as the needle is."""
-    alone, whole = map(tokenizer.encode_within, [question, f"{question} {number}"])
+    alone, whole = map(tokenizer.encode_within, [question, f"{question} {answer}"])
     return whole[: len(alone)], whole[len(alone) :]
 
 

@@ -22,7 +22,7 @@ def problem(kind, seed=0, tokenizer=None, length=120, depth=0.5, held_out=True):
 
 @pytest.mark.parametrize("kind", needles.KINDS)
 def test_every_length_gives_a_problem_of_that_length_or_a_reason(kind):
-    shortest = {"passkey": 67, "multikey": 89, "span": 16, "variable": 90}[kind]
+    shortest = {"passkey": 67, "multikey": 89, "span": 16, "variable": 92}[kind]
     for length in (1, shortest - 1):
         with pytest.raises(UserError, match=f"takes about {shortest}"):
             problem(kind, length=length)
@@ -82,9 +82,9 @@ def test_a_variable_is_found_only_by_following_its_link():
     for seed in range(50):
         text = Bytes().decode(problem("variable", seed).tokens)
         facts = dict(re.findall(r"Var (\w+) is (\w+)\.", text))
-        name, answer = re.search(r"Value of (\w+) is (\d+)$", text).groups()
+        name, link, answer = re.search(r"Var (\w+) is (\w+) is (\d+)$", text).groups()
         numbers = [value for value in facts.values() if value.isdigit()]
-        assert (len(facts), len(set(numbers)), facts[facts[name]]) == (4, 2, answer)
+        assert (len(facts), len(set(numbers)), facts[name], facts[link]) == (4, 2, link, answer)
         ranks.add((numbers.index(answer), [key for key in facts if facts[key] in facts].index(name)))
     assert len(ranks) == 4  # so the order of the facts gives nothing away
 
