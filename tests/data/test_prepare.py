@@ -78,6 +78,7 @@ def test_tokenizers_lose_nothing_and_count_bytes(make):
     samples = ["".join(rng.choices(alphabet, k=rng.randrange(30))) for _ in range(200)]
     for sample, tokens in zip(samples, tokenizer.encode_batch(samples), strict=True):
         assert tokenizer.decode(tokens) == sample
+        assert tokenizer.encode(sample).tolist() == tokens.tolist()  # alone, it needs no threads
         assert tokenizer.byte_lengths[tokens].sum() == len(sample.encode())
         assert tokenizer.separator not in tokens
 

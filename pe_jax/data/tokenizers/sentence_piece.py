@@ -11,6 +11,8 @@ import sentencepiece
 from pe_jax.data.tokenizers.base import SPACE, Tokenizer, Tokens
 from pe_jax.errors import UserError, require
 
+_WORTH_THREADS = 4096  # characters
+
 
 class SentencePiece(Tokenizer):
     """A SentencePiece model. One from `train` loses nothing of any text."""
@@ -58,7 +60,10 @@ class SentencePiece(Tokenizer):
     def encode_batch(self, texts: list[str]) -> list[Tokens]:
         # The model would read its own space symbol as a space, so that symbol is spelled in bytes.
         pieces = [text.split(SPACE) for text in texts]
-        encoded = iter(self.model.encode([piece for text in pieces for piece in text], return_type="numpy"))
+        flat = [piece for text in pieces for piece in text]
+        encode = functools.partial(self.model.encode, return_type="numpy")
+        # A list is given a new pool of threads, which takes longer to start than a short text takes to encode.
+        encoded = iter(encode(flat) if sum(map(len, flat)) > _WORTH_THREADS else map(encode, flat))
         joined = ([x for _ in text for x in (self._literal_space, next(encoded))][1:] for text in pieces)
         return [np.concatenate(parts).astype(np.int32) for parts in joined]
 
