@@ -31,8 +31,10 @@ def config(base, tmp_path, *settings):
     ).runs[0]
 
 
-def test_a_longer_run_with_other_encodings_keeps_every_weight_that_it_can(base, tmp_path):
-    trainer = Trainer(config(base, tmp_path, "train.length=24", "model.encoding=[t5+pope+learned, nope]"))
+def test_a_longer_run_with_other_encodings_keeps_every_weight_that_it_can(base, tmp_path, caplog):
+    caplog.set_level("INFO", "pe_jax")
+    changes = "train.length=24", "model.encoding=[t5+pope+learned, nope]", "model.qk_norm=whole"
+    trainer = Trainer(config(base, tmp_path, *changes))
     state, old = warm_start.plan(trainer.program)(), processes.final_weights(base)
     new = {name: np.asarray(x) for name, x in state.weights.items()}
     for name in (name for name in old if "encoding" not in name):
@@ -46,6 +48,8 @@ def test_a_longer_run_with_other_encodings_keeps_every_weight_that_it_can(base, 
     assert table[16:].shape == (8, 16)
     assert table[16:].all()
     assert not any(np.any(x) for x in weights.split(state.optimizer)[1].values())
+    assert caplog.messages[-2].endswith(", attention.key_norm.scale, attention.query_norm.scale")  # once each
+    assert caplog.messages[-1].endswith("this run drops: PoPE.phase")
 
 
 @pytest.mark.slow
