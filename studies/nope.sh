@@ -31,6 +31,8 @@ case $experiment in
     score "$league"
     score "$league"/encoding=rope,seed=? --scaling yarn
     keep "$scored" "$league"
+    # league.py adds a row only if its data has this digest.
+    python -c 'import json, sys; print(json.load(sys.stdin)["data"]["hash"])' <"$nope,seed=0/run.json" >studies/results/league.sha256
     ;;
   logit_scales) # after league
     pe-jax eval length "$league" --lengths 128,141,154,512,2k --tokens 1k --scaling swan

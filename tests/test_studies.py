@@ -3,10 +3,12 @@
 import csv
 import functools
 import re
+import runpy
 
 import pytest
 import yaml
 
+import pe_jax as pe
 from tests.processes import ROOT
 
 FIGURE = re.compile("-?\\d+(?:\\.(\\d+))? \u00b1 [\\d.]*\\d")
@@ -87,3 +89,20 @@ def test_every_figure_of_a_single_model_is_its_own_result(page):
                 if cell:
                     fields = {"keys": ["mean"]} | source["all"] | column[heading] | own
                     assert cell == stored(re.match(r"\d+(?:\.(\d+))?", cell), **fields), (label, heading)
+
+
+def test_an_entrant_meets_the_league_table_of_the_manual():
+    _, *lines = runpy.run_path(str(ROOT / "studies/league.py"))["table"](results("league"))
+    page = (ROOT / "docs/results/nope.md").read_text()
+    table = next(each for each in re.findall(TABLE, page) if "Loss at 1x" in each)
+    assert sorted(line[1:] for line in lines) == sorted(cells(line)[1:] for line in table.splitlines()[2:])
+    assert [line[0] for line in lines[:2]] == ["3*pope+window(32), nope", "3*rope+window(32), nope"]
+
+
+def test_an_entrant_is_not_trained_on_other_text_than_its_rivals(tmp_path):
+    (tmp_path / "books").mkdir()
+    for page in ROOT.glob("docs/guides/*.md"):
+        (tmp_path / "books" / f"{page.stem}.txt").write_bytes(page.read_bytes())
+    with pytest.raises(pe.UserError, match="not the text that the stored rows were trained on"):
+        runpy.run_path(str(ROOT / "studies/league.py"))["main"]("rope", str(tmp_path), str(tmp_path / "runs"))
+    assert not (tmp_path / "runs").exists()

@@ -1,0 +1,92 @@
+"""Puts an encoding in the league table of docs/results/nope.md. The other rows are stored. Run it again to resume.
+
+    python studies/league.py ENCODING [DATA] [--run-dir FOLDER]
+
+ENCODING is any value of model.encoding, such as my_pe.py:Damped. DATA, or else $PE_JAX_DATA, holds books/.
+"""
+
+import argparse
+import csv
+import logging
+import os
+import re
+from pathlib import Path
+
+import pe_jax as pe
+from pe_jax.cli.common import print_grid
+from pe_jax.config import loading
+from pe_jax.errors import RunError, require
+from pe_jax.evaluation.base import Row, Rows
+from pe_jax.evaluation.report.tables import Estimate
+from pe_jax.models import cpu
+
+RESULTS = Path(__file__).parent / "results"
+TIMES = {128: "1x", 512: "4x", 2048: "16x"}
+SHOWN = {"loss": ("Loss", 1, ".2f"), "exact match at the worst depth": ("Passkeys", 100, ".0f")}
+
+
+def options(line: Row) -> dict[str, str]:
+    """Those that a line of a report was measured with."""
+    return dict(re.findall(r"--(\S+) (\S+)", line["settings"]))
+
+
+def enter(encoding: str, data: str, run_dir: str, stored: Rows) -> Rows:
+    """Trains the encoding's seeds, and scores them with the options of the stored rows."""
+    settings = {"data.path": f"{data}/books", "sweep.model.encoding": [encoding], "run_dir": run_dir}
+    books = loading.experiment("league", settings, resuming=True).runs[0].make_task().dataset
+    require(
+        books.hash == (RESULTS / "league.sha256").read_text().strip(),
+        f"{data}/books is not the text that the stored rows were trained on. "
+        "To train them all on it, run `studies/nope.sh league DATA` first",
+    )
+    runs = pe.sweep("league", settings)
+    asked = {row["evaluation"]: options(row) for row in stored}
+    for evaluation, own in asked.items():
+        pe.evaluate(evaluation, runs, **own)
+    return [
+        line | {"group": f"{encoding} (new)"}
+        for line in pe.report(runs, f"{run_dir}/report")
+        # A report leaves out an option that is at its default.
+        if options(line) and options(line).items() <= asked.get(line["evaluation"], {}).items()
+    ]
+
+
+def table(rows: Rows) -> list[list[str]]:
+    """A header, and a line for each encoding. The best at the longest length is first: by passkeys, then by loss."""
+    found = {(x["group"], x["metric"], int(x["length"])): x for x in rows if x["metric"] in SHOWN}
+
+    def rank(group: str) -> tuple[float, float]:
+        loss, passkeys = (float(found[group, metric, max(TIMES)]["mean"]) for metric in SHOWN)
+        return -passkeys, loss
+
+    def cell(group: str, metric: str, length: int) -> str:
+        row, (_, scale, spec) = found[group, metric, length], SHOWN[metric]
+        return Estimate(scale * float(row["mean"]), scale * float(row["spread"]), row["seeds"]).written(spec)
+
+    columns = [(metric, length) for metric in SHOWN for length in TIMES]
+    groups = sorted(dict.fromkeys(group for group, _, _ in found), key=rank)
+    header = ["Encoding", *(f"{SHOWN[metric][0]} at {TIMES[length]}" for metric, length in columns)]
+    return [header, *([group, *(cell(group, *column) for column in columns)] for group in groups)]
+
+
+def main(encoding: str, data: str, run_dir: str) -> None:
+    with (RESULTS / "league.csv").open() as file:
+        stored = list(csv.DictReader(file))
+    header, *lines = table(stored + enter(encoding, data, run_dir, stored))
+    print_grid(header, lines, [0], "The league table. Passkeys are in %, at the worst depth")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("encoding")
+    parser.add_argument("data", nargs="?", default=os.environ.get("PE_JAX_DATA", "."))
+    parser.add_argument("--run-dir", default="runs/league")
+    cpu.keep_freed_memory()  # as `train.py` does
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("pe_jax").setLevel(logging.INFO)
+    try:
+        main(**vars(parser.parse_args()))
+    except (pe.UserError, RunError) as error:
+        parser.exit(1, f"{error}\n")
