@@ -24,6 +24,7 @@ TARGETS = {
     "hybrid": {"model.encoding": "2*pope+window(64), nope"},
     "drope": {"model.encoding": "nope", "model.qk_norm": "whole"},
 }
+NAMES = {"pope": "PoPE", "hybrid": "The hybrid", "drope": "DroPE"}
 LENGTH, BATCH, STEPS, MATCHING = 256, 2, 512, 128
 AIM = 0.3  # nats above the original
 CURVE = {"lengths": [LENGTH], "tokens": 2048}
@@ -51,14 +52,16 @@ def convert(arm: str, books: dict[str, str]) -> list[pe.runs.Trained]:
 def plot(folder: Path) -> Figure:
     """The curve of each arm that has been run."""
     axes = (figure := plots.new(7, 3.6)).subplots()
-    for file in sorted(folder.glob("*.csv")):
+    for file in sorted(folder.glob("*.csv"), key=lambda file: (file.stem == "original", file.stem)):
         rows = [row for row in csv.DictReader(file.read_text().splitlines()) if row["targets"] == "curve"]
         tokens, losses = ([float(row[key]) for row in rows] for key in ("tokens", "loss"))
         if file.stem == "original":
-            axes.axhspan(losses[0], losses[0] + AIM, color="0.9", label=f"within {AIM} of the original")
+            axes.axhspan(losses[0], losses[0] + AIM, color="0.9", label=f"Within {AIM} of the original")
         else:
-            axes.plot(tokens, losses, marker="o", ms=3, label=file.stem)
-    axes.axvline(MATCHING * BATCH * LENGTH, ls=":", color="grey", label="matching ends")
+            target, _, matched = file.stem.partition("_")
+            style = {"color": f"C{list(TARGETS).index(target)}", "ls": "-" if matched else "--"}
+            axes.plot(tokens, losses, label=NAMES[target] + ", matched first" * bool(matched), **style)
+    axes.axvline(MATCHING * BATCH * LENGTH, ls=":", color="grey", label="Matching ends")
     axes.set(xlabel="tokens", ylabel="validation loss (nats a token)")
     axes.legend(frameon=False)
     return figure

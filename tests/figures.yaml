@@ -312,5 +312,12 @@ single:
   docs/results/conversion.md:
     Model:
       all: {keys: [loss], targets: final}
-      rows: {The original: {file: conversion/original}, "PoPE, matched first": {file: conversion/pope_matched}}
+      rows:
+        The original: {file: conversion/original}
+        PoPE: {file: conversion/pope}
+        PoPE, matched first: {file: conversion/pope_matched}
+        The hybrid: {file: conversion/hybrid}
+        The hybrid, matched first: {file: conversion/hybrid_matched}
+        DroPE: {file: conversion/drope}
+        DroPE, matched first: {file: conversion/drope_matched}
       columns: [{Loss at 256 tokens: {length: 256}}, {"At 1,024": {length: 1024}}]
