@@ -11,10 +11,10 @@ from tests import toys
 CELLS = retrieval.Grid(KINDS, [100, 128], depths=[0, 0.5, 1], trials=2).problems(Bytes())
 
 
-def test_a_perfect_model_scores_everything():
+def test_a_perfect_copier_scores_everything_but_a_chain():
     rows = retrieval.evaluate(toys.subject(toys.copier()), CELLS)
-    assert [row["exact_match"] for row in rows] == [1] * 18
-    assert min(row["log_likelihood"] for row in rows) > -1e-3
+    assert [row["exact_match"] for row in rows] == [1] * 18 + [0] * 6  # it stops after the chain's first link
+    assert min(row["log_likelihood"] for row in rows[:18]) > -1e-3
 
 
 def test_a_short_sighted_model_finds_only_what_is_near():
@@ -31,7 +31,7 @@ def test_a_blind_model_scores_chance():
                 row["chance_log_likelihood"]
             )
         else:
-            assert row["chance"] == 1 / 90_000
+            assert row["chance"] == 1 / (90_000 * (26 * 25 * 24 if row["task"] == "variable" else 1))
 
 
 def test_a_trial_has_the_same_answer_in_every_cell_and_another_with_another_seed():
