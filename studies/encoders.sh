@@ -3,8 +3,8 @@
 #
 #   studies/encoders.sh EXPERIMENT [DATA]
 #
-# EXPERIMENT: encoders, and after it linguistics or encoders_glue; or public_tables. DATA, or else $PE_JAX_DATA, holds books/,
-# wikitext-2/, ud/, blimp/ and glue/.
+# EXPERIMENT: encoders, and after it linguistics or encoders_glue; table_rank; or public_tables. DATA, or else $PE_JAX_DATA,
+# holds books/, wikitext-2/, ud/, blimp/ and glue/.
 source "$(dirname "$0")/common.sh"
 
 models=$runs/encoders
@@ -38,6 +38,11 @@ case $experiment in
       fine_tune $task 64 64 "$streams,seed=0" "$models/encoding=rope,seed=0"
     done
     keep '^classification' "$runs/$experiment"/*
+    ;;
+  table_rank)
+    pe-jax train studies/table_rank.yaml data.path="$data/books" run_dir="$runs/$experiment"
+    pe-jax eval spectrum "$runs/$experiment" --data "$articles" --sequences 1 --untrained
+    keep '^(length.*,pseudo loss,|spectrum)' "$runs/$experiment"
     ;;
   public_tables)
     public=(hf:google-bert/bert-base-uncased hf:FacebookAI/roberta-base)

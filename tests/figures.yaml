@@ -150,6 +150,17 @@ pages:
           In four: {component: 4}
           Share of the first component's power in the lowest five bins: {metric: low frequency, component: 1}
         columns: [{Three streams: *streams}, {Learned: {encoding: learned}}]
+      - all: {file: table_rank}
+        rows:
+          None: {<<: *streams, file: encoders}
+          Weight decay of 0.3, on the table too: {encoding: Decayed}
+          Twice the length, on as many tokens: {encoding: Longer}
+          Three times the steps: {encoding: More steps}
+          "The control: untrained, at a length of 64": {encoding: Decayed, variant: untrained}
+        columns:
+          - Variance in two components: {metric: cumulative variance, layer: 0, component: 2}
+          - In four: {metric: cumulative variance, layer: 0, component: 4}
+          - Masked loss: {metric: pseudo loss}
       - all: {file: encoders, metric: r squared}
         rows:
           "Three streams: position": {<<: *streams, stream: position}
