@@ -9,7 +9,6 @@ import argparse
 import csv
 import logging
 import os
-import re
 from pathlib import Path
 
 import pe_jax as pe
@@ -17,7 +16,7 @@ from pe_jax.cli.common import print_grid
 from pe_jax.config import loading
 from pe_jax.errors import RunError, require
 from pe_jax.evaluation.base import Row, Rows
-from pe_jax.evaluation.report.tables import Estimate
+from pe_jax.evaluation.report.tables import Estimate, flags
 from pe_jax.models import cpu
 
 RESULTS = Path(__file__).parent / "results"
@@ -27,7 +26,7 @@ SHOWN = {"loss": ("Loss", 1, ".2f"), "exact match at the worst depth": ("Passkey
 
 def options(line: Row) -> dict[str, str]:
     """Those that a line of a report was measured with."""
-    return dict(re.findall(r"--(\S+) (\S+)", line["settings"]))
+    return dict(flags(line["settings"].removeprefix("'")))  # a CSV has that before a leading dash
 
 
 def enter(encoding: str, data: str, run_dir: str, stored: Rows) -> Rows:
