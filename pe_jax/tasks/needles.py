@@ -3,7 +3,7 @@
 import functools
 import string
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ class Parts(NamedTuple):
     question: Tokens
     answer: Tokens
     chance: float  # of a guess that has the answer's form
+    others: Sequence[tuple[Tokens, Tokens]] = ()  # the questions that the distractors answer, and the answers
 
     @property
     def size(self) -> int:
@@ -39,6 +40,7 @@ class Problem(NamedTuple):
     needle: slice
     question: int  # where it starts
     chance: float
+    earlier: Sequence[slice] = ()  # the answers to any questions before the last
 
 
 def _passkey(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
@@ -51,7 +53,8 @@ def _multikey(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) ->
     names, numbers = _names(rng, _KEYS), rng.choice(_numbers(held_out), _KEYS, replace=False)
     facts = [(f" Key {name} is", number) for name, number in zip(names, numbers, strict=True)]
     needle, *others = (_state(tokenizer, *fact) for fact in facts)
-    return Parts(needle, others, *_ask(tokenizer, *facts[0]), 1 / len(_NUMBERS))
+    asked = [_ask(tokenizer, *fact) for fact in facts]
+    return Parts(needle, others, *asked[0], 1 / len(_NUMBERS), asked[1:])
 
 
 def _variable(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
@@ -59,8 +62,9 @@ def _variable(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) ->
     names, numbers = _names(rng, 2 * _CHAINS), rng.choice(_numbers(held_out), _CHAINS, replace=False)
     facts = zip(names, [*numbers, *names[:_CHAINS]], strict=True)
     needle, *others = (_state(tokenizer, f" Var {name} is", value) for name, value in facts)
-    question, answer = _ask(tokenizer, f" Var {names[_CHAINS]} is", f"{names[0]} is {numbers[0]}")
-    return Parts(needle, others, question, answer, 1 / (_NAMES * len(_NUMBERS)))
+    chains = zip(names[_CHAINS:], names[:_CHAINS], numbers, strict=True)
+    asked = [_ask(tokenizer, f" Var {last} is", f"{first} is {number}") for last, first, number in chains]
+    return Parts(needle, others, *asked[0], 1 / (_NAMES * len(_NUMBERS)), asked[1:])
 
 
 def _span(tokenizer: Tokenizer, rng: np.random.Generator, held_out: bool) -> Parts:
@@ -92,11 +96,13 @@ def problem(
     length: int,
     depth: float,
     held_out: bool,
+    questions: int = 1,
 ) -> Problem:
     """A document of `length` inputs and one more target. The needle is first at depth 0, and last at 1.
 
     The filler is read from a random place in `filler`, and round again if need be. Numbers that are
-    `held_out` never appear in the problems that are not.
+    `held_out` never appear in the problems that are not. A problem with distractors has up to
+    `questions` questions, as many as fit, and the last is about the needle.
     """
     for _ in range(_DRAWS):
         parts = KINDS[kind](tokenizer, rng, held_out)
@@ -107,7 +113,8 @@ def problem(
             f"a {kind} problem takes about {parts.size} of this tokenizer's tokens, over {length}"
         )
 
-    room = length - parts.size
+    quiz, answers = _quiz(parts, tokenizer, rng, questions - 1, room=length - parts.size)
+    room = length - parts.size - len(quiz)
     hay = np.asarray(filler[(rng.integers(len(filler)) + np.arange(room)) % len(filler)], np.int32)
     hay[hay == tokenizer.separator] = [tokenizer.separator + 1, *tokenizer.encode_within("\n")][
         -1
@@ -120,11 +127,36 @@ def problem(
         if index == 0:
             first = sum(map(len, pieces)) + len(before)
         pieces += [before, needles[index]]
-    tokens = np.concatenate([*pieces, hay[cuts.max() :], parts.question, parts.answer]).astype(np.int32)
-    start = len(tokens) - len(parts.answer)
+    text = np.concatenate([*pieces, hay[cuts.max() :]])
+    tokens = np.concatenate([text, quiz, parts.question, parts.answer]).astype(np.int32)
     return Problem(
-        tokens, start, slice(first, first + len(parts.needle)), start - len(parts.question), parts.chance
+        tokens,
+        start=len(tokens) - len(parts.answer),
+        needle=slice(first, first + len(parts.needle)),
+        question=len(text) + len(quiz),
+        chance=parts.chance,
+        earlier=[slice(len(text) + each.start, len(text) + each.stop) for each in answers],
     )
+
+
+def _quiz(
+    parts: Parts, tokenizer: Tokenizer, rng: np.random.Generator, count: int, room: int
+) -> tuple[list[int], list[slice]]:
+    """Up to `count` questions with their answers, and where those are.
+
+    A question may come again. If none did, the last answer would be the one that is left.
+    """
+    pairs = [(parts.question, parts.answer), *parts.others]
+    tokens, answers = list[int](), []
+    for _ in range(count if parts.others else 0):
+        question, answer = pairs[rng.integers(len(pairs))]
+        longer = [*tokens, *question, *answer, *tokenizer.encode_within(".")]
+        if len(longer) > room:
+            break
+        start = len(tokens) + len(question)
+        answers.append(slice(start, start + len(answer)))
+        tokens = longer
+    return tokens, answers
 
 
 def _names(rng: np.random.Generator, count: int) -> list[str]:

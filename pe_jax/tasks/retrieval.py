@@ -22,13 +22,14 @@ class RetrievalConfig(LanguageConfig):
     share: float = 0.5  # of the examples, that are problems
     answer_weight: float = 8.0  # of each token of an answer in the loss, where any other token has 1
     most_problems: int = 1  # in an example; short ones make the way to retrieve easier to find
+    most_questions: int = 1  # in a problem that has several keys or chains
 
     def __post_init__(self) -> None:
         require(self.kinds, "task.kinds is empty")
         for kind in self.kinds:
             require_choice("kind of retrieval", kind, needles.KINDS)
         require(0 <= self.share <= 1, f"task.share must be in [0, 1], not {self.share}")
-        require_positive("task", self, "answer_weight", "most_problems")
+        require_positive("task", self, "answer_weight", "most_problems", "most_questions")
 
 
 class Retrieval(Language):
@@ -58,7 +59,8 @@ class Retrieval(Language):
         parts = np.array_split(weights, key.integers(self._most(kind)) + 1)  # views of it
         problems = [self._problem(kind, split, len(part), key) for part in parts]
         for part, problem in zip(parts, problems, strict=True):
-            part[problem.start - 1 :] = self.config.answer_weight
+            for answer in *problem.earlier, slice(problem.start, len(problem.tokens)):
+                part[answer.start - 1 : answer.stop - 1] = self.config.answer_weight
         example = {
             "tokens": np.concatenate([problem.tokens[:-1] for problem in problems]),
             "targets": np.concatenate([problem.tokens[1:] for problem in problems]),
@@ -85,6 +87,7 @@ class Retrieval(Language):
 
     def _problem(self, kind: str, split: str, length: int, rng: np.random.Generator) -> needles.Problem:
         tokenizer, filler = self.dataset.tokenizer, self.dataset.splits[split].tokens
+        depth, held_out, questions = rng.random(), split != "train", self.config.most_questions
         return needles.problem(
-            kind, tokenizer, filler, rng, length=length, depth=rng.random(), held_out=split != "train"
+            kind, tokenizer, filler, rng, length=length, depth=depth, held_out=held_out, questions=questions
         )

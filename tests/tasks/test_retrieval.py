@@ -134,6 +134,37 @@ def test_a_longer_kind_has_as_many_problems_as_fit(tiny):
         task(tiny, *settings, "task.most_problems=9").size("train")
 
 
+@pytest.mark.parametrize(
+    ("kind", "length", "count"),
+    [
+        ("multikey", 200, 4),
+        ("multikey", 124, 2),
+        ("multikey", 125, 3),
+        ("variable", 200, 4),
+        ("passkey", 200, 1),
+    ],
+)
+def test_a_problem_has_the_questions_that_fit_and_only_their_answers_are_weighted(tiny, kind, length, count):
+    own = task(tiny, f"task.kinds={kind}", "task.share=1", "task.most_questions=4", f"train.length={length}")
+    for seed in range(20):
+        example = own.example("train", 0, np.random.default_rng(seed))
+        text, facts, wanted = Bytes().decode(example["targets"]), {}, []
+        for name, value in re.findall(r" (?:Key|Var|pass) (\w+) is (\w+)", text):
+            if name in facts:  # it is asked for
+                link = facts[name]
+                wanted.append(f" {link} is {facts[link]}" if link in facts else f" {link}")
+            facts.setdefault(name, value)
+        assert len(wanted) == count
+        assert Bytes().decode(example["targets"][example["weights"] == 8]) == "".join(wanted)
+
+
+def test_the_last_answer_is_not_the_one_that_is_left(tiny):
+    own = task(tiny, "task.kinds=multikey", "task.share=1", "task.most_questions=4", "train.length=200")
+    texts = (Bytes().decode(own.example("train", 0, np.random.default_rng(n))["targets"]) for n in range(200))
+    asked = [re.findall(r"Key (\w+) is", text)[4:] for text in texts]
+    assert np.mean([last in earlier for *earlier, last in asked]) == pytest.approx(1 - 0.75**3, abs=0.1)
+
+
 def test_a_problem_that_cannot_fit_is_found_before_training(tiny):
     with pytest.raises(UserError, match="a passkey problem takes about 67"):
         task(tiny, "task.kinds=span,passkey").size("train")
