@@ -82,6 +82,7 @@ class PaTH(Walking):
         return state - _dot(u, keys.tw), tile.logits(_dot(state, keys.k.T) - _dot(u, keys.tv))
 
 
+@jax.custom_jvp
 def _inverse(x: Float[Array, "S S"]) -> Float[Array, "S S"]:
     """Of the identity plus what `x` has below its diagonal, by joining diagonal blocks in pairs.
 
@@ -95,3 +96,6 @@ def _inverse(x: Float[Array, "S S"]) -> Float[Array, "S S"]:
         corner = -_dot(second, _dot(between, first))
         blocks = jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
     return blocks[0, :size, :size]
+
+
+_inverse.defjvps(lambda tangent, inverse, _: -_dot(inverse, _dot(jnp.tril(tangent, -1), inverse)))

@@ -19,6 +19,7 @@ from pe_jax.kernels import hooks, masks, softmax
 from pe_jax.kernels.call import MASKED, Operands, Options, Result, Sequence
 
 _BLOCK_Q, _BLOCK_K = 256, 128
+_LEAST_BLOCK_Q = 32
 _LEAST_BLOCK_K = 16  # few queries do not repay the summaries of large blocks
 
 # In these loops a sequence's side values have heads before tokens, and its other fields have no heads.
@@ -53,7 +54,7 @@ class _Columns(NamedTuple):
 def attend(options: Options, operands: Operands) -> Result:
     """Runs an online softmax over what each visit gives."""
     length, dtype = operands.q.shape[1], operands.q.dtype
-    block_q = min(_BLOCK_Q, length)
+    block_q = _block_q(length, operands.k.shape[1])
     blocks = _blocks(options, operands, block_q, _block_k(block_q, operands.k.shape[1]))
     out, lse = (
         lax.collapse(jnp.moveaxis(x, (0, 3), (1, 2)), 1, 3)[:, :length] for x in _softmax(options, *blocks)
@@ -147,6 +148,11 @@ def _walk(rows: _Rows, step: Callable[[bool, Array, Any], Any], carry: Any) -> A
     """Folds `step` over the blocks that the rows visit, nearest first."""
     carry = lax.fori_loop(-rows.stop, -rows.near, lambda n, x: step(False, -n - 1, x), carry)
     return lax.fori_loop(-rows.near, -rows.start, lambda n, x: step(True, -n - 1, x), carry)
+
+
+def _block_q(queries: int, keys: int) -> int:
+    """A short sequence is cut in about four, since a tile on the diagonal costs far more than one below it."""
+    return min(_BLOCK_Q, max(2 ** keys.bit_length() // 8, _LEAST_BLOCK_Q), queries)
 
 
 def _block_k(queries: int, keys: int) -> int:
