@@ -61,6 +61,7 @@ nav:
       - reference/architecture.md
   - Results:
       - results/quickstart.md
+      - results/league.md
       - results/pope.md
       - results/nope.md
       - results/three-streams.md

@@ -1,4 +1,4 @@
-"""Puts an encoding in the league table of docs/results/nope.md. The other rows are stored. Run it again to resume.
+"""Puts an encoding in the league table of docs/results/league.md. The other rows are stored. Run it again to resume.
 
     python studies/league.py ENCODING [DATA] [--run-dir FOLDER]
 
@@ -20,8 +20,15 @@ from pe_jax.evaluation.report.tables import Estimate, flags
 from pe_jax.models import cpu
 
 RESULTS = Path(__file__).parent / "results"
-TIMES = {128: "1x", 512: "4x", 2048: "16x"}
-SHOWN = {"loss": ("Loss", 1, ".2f"), "exact match at the worst depth": ("Passkeys", 100, ".0f")}
+LONGEST = "8192"
+TIMES = {"128": "1x", LONGEST: "64x"}
+# By metric and task: a heading, a factor and a format.
+SHOWN = {
+    ("loss", ""): ("Loss", 1, ".2f"),
+    ("exact match", "passkey"): ("Passkey", 100, ".0f"),
+    ("exact match", "multikey"): ("Multi-key", 100, ".0f"),
+    ("exact match", "variable"): ("Variable", 100, ".0f"),
+}
 
 
 def options(line: Row) -> dict[str, str]:
@@ -39,32 +46,34 @@ def enter(encoding: str, data: str, run_dir: str, stored: Rows) -> Rows:
         "To train them all on it, run `studies/nope.sh league DATA` first",
     )
     runs = pe.sweep("league", settings)
-    asked = {row["evaluation"]: options(row) for row in stored}
-    for evaluation, own in asked.items():
+    asked = {(row["evaluation"], row["settings"]): options(row) for row in stored}
+    for (evaluation, _), own in asked.items():
         pe.evaluate(evaluation, runs, **own)
-    return [
-        line | {"group": f"{encoding} (new)"}
-        for line in pe.report(runs, f"{run_dir}/report")
-        # A report leaves out an option that is at its default.
-        if options(line) and options(line).items() <= asked.get(line["evaluation"], {}).items()
-    ]
+
+    def is_asked(line: Row) -> bool:
+        """A report leaves out an option that is at its default."""
+        rivals = (own for (evaluation, _), own in asked.items() if evaluation == line["evaluation"])
+        return bool(options(line)) and any(options(line).items() <= own.items() for own in rivals)
+
+    lines = filter(is_asked, pe.report(runs, f"{run_dir}/report"))
+    return [line | {"group": f"{encoding} (new)"} for line in lines]
 
 
 def table(rows: Rows) -> list[list[str]]:
-    """A header, and a line for each encoding. The best at the longest length is first: by passkeys, then by loss."""
-    found = {(x["group"], x["metric"], int(x["length"])): x for x in rows if x["metric"] in SHOWN}
+    """A header, and a line for each encoding. The best at the longest length is first: by retrieval, then by loss."""
+    found = {(x["group"], x["metric"], x.get("task") or "", str(x["length"])): x for x in rows}
 
     def rank(group: str) -> tuple[float, float]:
-        loss, passkeys = (float(found[group, metric, max(TIMES)]["mean"]) for metric in SHOWN)
-        return -passkeys, loss
+        loss, *matches = (float(found[group, *measure, LONGEST]["mean"]) for measure in SHOWN)
+        return -sum(matches), loss
 
-    def cell(group: str, metric: str, length: int) -> str:
-        row, (_, scale, spec) = found[group, metric, length], SHOWN[metric]
+    def cell(group: str, measure: tuple[str, str], length: str) -> str:
+        row, (_, scale, spec) = found[group, *measure, length], SHOWN[measure]
         return Estimate(scale * float(row["mean"]), scale * float(row["spread"]), row["seeds"]).written(spec)
 
-    columns = [(metric, length) for metric in SHOWN for length in TIMES]
-    groups = sorted(dict.fromkeys(group for group, _, _ in found), key=rank)
-    header = ["Encoding", *(f"{SHOWN[metric][0]} at {TIMES[length]}" for metric, length in columns)]
+    columns = [(measure, length) for measure in SHOWN for length in TIMES]
+    groups = sorted(dict.fromkeys(group for group, *_ in found), key=rank)
+    header = ["Encoding", *(f"{SHOWN[measure][0]} at {TIMES[length]}" for measure, length in columns)]
     return [header, *([group, *(cell(group, *column) for column in columns)] for group in groups)]
 
 
@@ -72,7 +81,7 @@ def main(encoding: str, data: str, run_dir: str) -> None:
     with (RESULTS / "league.csv").open() as file:
         stored = list(csv.DictReader(file))
     header, *lines = table(stored + enter(encoding, data, run_dir, stored))
-    print_grid(header, lines, [0], "The league table. Passkeys are in %, at the worst depth")
+    print_grid(header, lines, [0], "The league table. Retrieval is exact match, in %")
 
 
 if __name__ == "__main__":

@@ -1,23 +1,33 @@
 #!/usr/bin/env bash
-# Runs one experiment of docs/results/nope.md, and writes its figures to studies/results/. Run it again to resume.
+# Runs one experiment of docs/results/nope.md or league.md, and writes its figures to studies/results/. Run it again to
+# resume.
 #
 #   studies/nope.sh EXPERIMENT [DATA]
 #
-# EXPERIMENT: length_tasks, league, logit_scales, emergence or probes. DATA, or else $PE_JAX_DATA, holds books/ and
-# wikitext-2/.
+# EXPERIMENT: length_tasks, league, recipes, logit_scales, emergence or probes. DATA, or else $PE_JAX_DATA, holds books/
+# and wikitext-2/.
 source "$(dirname "$0")/common.sh"
 
-league=$runs/extrapolation # where the PoPE study has the same RoPE and PoPE models
-train_league() { pe-jax train league data.path="$data/books" run_dir="$league"; }
-nope=$league/encoding=nope
-hybrid=$league/encoding=3_rope+window_32_nope
-local_nope=$league/encoding=3_window_32_nope
+league=$runs/league
+recipe=$runs/pope_hybrid
+grid=(--tasks 'passkey,multikey,variable' --depths '0.1,0.6')
 
+# The problems have another seed than those that `recipes` chooses by.
 score() {
-  pe-jax eval length "$@" --lengths 128,141,154,512,2k --tokens 1k
-  pe-jax eval retrieval "$@" --lengths 128,512,2k --tasks passkey --trials 10
+  pe-jax eval length "$@" --lengths 128,512,2k,8k --tokens 16k --span 2k
+  pe-jax eval retrieval "$@" "${grid[@]}" --seed 1 --lengths 128,512,2k --trials 15
+  pe-jax eval retrieval "$@" "${grid[@]}" --seed 1 --lengths 8k --trials 5
 }
-scored='^length.*154,512,2k.*,loss,|^retrieval.*128,512,2k.*exact match'
+
+try() {
+  pe-jax eval length "$@" --lengths 128 --tokens 8k
+  pe-jax eval retrieval "$@" "${grid[@]}" --lengths 4k --trials 6
+}
+
+small=$runs/extrapolation # where the PoPE study has the same RoPE and PoPE models
+nope=$small/encoding=nope
+hybrid=$small/encoding=3_rope+window_32_nope
+local_nope=$small/encoding=3_window_32_nope
 
 case $experiment in
   length_tasks)
@@ -27,20 +37,31 @@ case $experiment in
     keep '^accuracy.*,accuracy,|^ranks' "$runs/length_tasks" "$runs/ranks.json"
     ;;
   league)
-    train_league
-    score "$league"
-    score "$league"/encoding=rope,seed=? --scaling yarn
-    keep "$scored" "$league"
+    pe-jax train league data.path="$data/books" run_dir="$league"
+    pe-jax train pope_hybrid data.path="$data/books" 'sweep.seed=[0,1,2]' run_dir="$recipe"
+    score "$league" "$recipe"
+    score "$league"/encoding=rope,seed=? --scaling 'yarn,self_extend,self_extend(group=32)'
+    keep '^length.*--span 2k.*,loss,|^retrieval.*--seed 1.*,exact match,' "$league" "$recipe"
     # league.py adds a row only if its data has this digest.
-    python -c 'import json, sys; print(json.load(sys.stdin)["data"]["hash"])' <"$nope,seed=0/run.json" >studies/results/league.sha256
+    python -c 'import json, sys; print(json.load(sys.stdin)["data"]["hash"])' <"$recipe/seed=0/run.json" >studies/results/league.sha256
     ;;
-  logit_scales) # after league
-    pe-jax eval length "$league" --lengths 128,141,154,512,2k --tokens 1k --scaling swan
-    pe-jax eval retrieval "$league"/encoding=*nope,seed=? --lengths 128,512,2k --tasks passkey --trials 10 --scaling swan
-    keep "$scored" "$league"
-    sed -i -n '1p; /+ swan/p' studies/results/logit_scales.csv
+  recipes) # after league
+    pe-jax train studies/recipes.yaml data.path="$data/books" run_dir="$runs/recipes"
+    start=$league/encoding=3_pope+window_32_nope,seed=0
+    models=("$start" "$league/encoding=fox,seed=0" "$recipe/seed=0" "$runs/recipes")
+    try "${models[@]}"
+    try "$start" --scaling swan
+    keep '^length.*--tokens 8k.*,loss,|^retrieval.*--lengths 4k.*,exact match,' "${models[@]}"
     ;;
-  emergence) # after league
+  logit_scales)
+    pe-jax train studies/logit_scales.yaml data.path="$data/books" run_dir="$small"
+    passkeys=(--lengths '128,512,2k' --tasks passkey --trials 10)
+    pe-jax eval length "$small" --lengths 128,141,154,512,2k --tokens 1k --scaling none,swan
+    pe-jax eval retrieval "$small" "${passkeys[@]}"
+    pe-jax eval retrieval "$small"/encoding=*nope,seed=? "${passkeys[@]}" --scaling swan
+    keep '^length.*154,512,2k.*,loss,|^retrieval.*128,512,2k.*exact match' "$small"
+    ;;
+  emergence) # after logit_scales
     models=("$nope",seed=? "$local_nope",seed=? "$hybrid",seed=?)
     pe-jax eval similarity "${models[@]}" --untrained
     pe-jax eval readout "${models[@]}"

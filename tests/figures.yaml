@@ -8,7 +8,7 @@ shared:
   - &pope {encoding: pope}
   - &uniform {encoding: pope(phase_init=uniform)}
   - &passkeys {metric: exact match at the worst depth, times: 100}
-  - &league
+  - &small
     Windowed PoPE, global NoPE: {encoding: "3*pope+window(32), nope"}
     Windowed RoPE, global NoPE: {encoding: "3*rope+window(32), nope"}
     Windowed NoPE, global NoPE: {encoding: "3*nope+window(32), nope"}
@@ -17,20 +17,33 @@ shared:
     T5: {encoding: t5}
     PoPE: *pope
     RoPE: *rope
-    RoPE with YaRN: {encoding: rope, variant: yarn}
     Sinusoidal: {encoding: sinusoidal}
     NoPE: {encoding: nope}
+  - &pope_hybrid {encoding: "3*pope+window(32), nope", qk_norm: "True"}
+  - &loss {metric: loss, times: 1}
   - &league_table
-    all: {file: league, metric: loss}
-    rows: *league
+    all: {file: league, metric: exact match, times: 100}
+    rows:
+      "`pope_hybrid`": &recipe {<<: *pope_hybrid, qk_norm: "False"}
+      PoPE hybrid: *pope_hybrid
+      RoPE hybrid: {encoding: "3*rope+window(32), nope"}
+      FoX: {encoding: fox}
+      PaTH with FoX: {encoding: path+fox}
+      PaTH: {encoding: path}
+      RoPE: *rope
+      RoPE with YaRN: {encoding: rope, variant: yarn}
+      Self-Extend, groups of 8: {encoding: rope, variant: self_extend}
+      Self-Extend, groups of 32: {encoding: rope, variant: self_extend(group=32)}
     columns:
-      - Loss at 1x: {length: 128}
-      - 4x: {length: 512}
-      - 16x: {length: 2048}
-      - Passkeys at 1x, %: {<<: *passkeys, length: 128}
-      - 4x: {<<: *passkeys, length: 512}
-      - 16x: {<<: *passkeys, length: 2048}
-  - &scaled {file: logit_scales, variant: swan}
+      - Loss at 1x: {<<: *loss, length: 128}
+      - 64x: {<<: *loss, length: 8192}
+      - Passkey at 1x: {task: passkey, length: 128}
+      - 64x: {task: passkey, length: 8192}
+      - Multi-key at 1x: {task: multikey, length: 128}
+      - 64x: {task: multikey, length: 8192}
+      - Variable at 1x: {task: variable, length: 128}
+      - 64x: {task: variable, length: 8192}
+  - &scaled {variant: swan}
   - &extrapolation
     rows:
       RoPE: *rope
@@ -80,26 +93,42 @@ pages:
         rows: {RoPE's queries: *rope, PoPE's queries: *pope, "PoPE's phase, in radians": {<<: *pope, metric: phase}}
         columns: [{Fastest third: {band: fast}}, {Middle: {band: middle}}, {Slowest third: {band: slow}}]
 
-  docs/results/nope.md:
+  docs/results/league.md:
     tables:
       - *league_table
-      - all: {file: league, metric: loss}
-        rows: *league
+      - <<: *league_table
+        columns:
+          - Loss at 4x: {<<: *loss, length: 512}
+          - 16x: {<<: *loss, length: 2048}
+          - Passkey at 4x: {task: passkey, length: 512}
+          - 16x: {task: passkey, length: 2048}
+          - Multi-key at 4x: {task: multikey, length: 512}
+          - 16x: {task: multikey, length: 2048}
+          - Variable at 4x: {task: variable, length: 512}
+          - 16x: {task: variable, length: 2048}
+
+  docs/results/nope.md:
+    tables:
+      - all: {file: logit_scales, metric: loss}
+        rows: *small
         columns:
           - 1x: {length: 128}
           - 1.1x: {length: 141}
           - 1.2x: {length: 154}
+          - 4x: {length: 512}
+          - 16x: {length: 2048}
           - "Scaled: 1.1x": {<<: *scaled, length: 141}
           - 1.2x: {<<: *scaled, length: 154}
           - 4x: {<<: *scaled, length: 512}
           - 16x: {<<: *scaled, length: 2048}
-      - all: {<<: *passkeys, file: league}
-        rows: *league
+      - all: {<<: *passkeys, file: logit_scales}
+        rows: *small
         columns:
+          - 1x: {length: 128}
           - 4x: {length: 512}
-          - Scaled: {<<: *scaled, length: 512}
           - 16x: {length: 2048}
-          - Scaled: {<<: *scaled, length: 2048}
+          - "Scaled: 4x": {<<: *scaled, length: 512}
+          - 16x: {<<: *scaled, length: 2048}
       - all: {file: probes, positions: inside}
         rows: {NoPE: {encoding: nope}, "NoPE, untrained": {encoding: nope, variant: untrained}}
         columns: &probed
@@ -110,7 +139,7 @@ pages:
           - Beyond the training length: {layer: 4, positions: beyond}
       - all: {file: emergence}
         rows:
-          <<: *league
+          <<: *small
           NoPE, untrained: {encoding: nope, variant: untrained}
           Windowed NoPE, global NoPE, untrained: {encoding: "3*nope+window(32), nope", variant: untrained}
           Windowed RoPE, global NoPE, untrained: {encoding: "3*rope+window(32), nope", variant: untrained}
@@ -124,7 +153,7 @@ pages:
           All layers of plain NoPE: {encoding: nope}
         columns: [{Beginning: {part: beginning}}, {Needle: {part: needle}}, {Context: {part: context}}, {End: {part: end}}]
       - all: {file: length_tasks, split: test, times: 100}
-        rows: {<<: *league, RoPE: {encoding: rope(fraction=0.25)}}
+        rows: {<<: *small, RoPE: {encoding: rope(fraction=0.25)}}
         columns:
           - Copy: {name: copy, lengths: as trained}
           - Longer: {name: copy, lengths: longer}
@@ -260,6 +289,19 @@ single:
       all: {file: public_frequencies, metric: query size}
       rows: {Queries: {}, Keys: {metric: key size}, "Queries, untrained": {variant: untrained}}
       columns: [{Fastest third: {band: fast}}, {Middle: {band: middle}}, {Slowest third: {band: slow}}]
+
+  docs/results/league.md:
+    Recipe:
+      all: {file: recipes, metric: exact match, times: 100}
+      rows:
+        The PoPE hybrid: *pope_hybrid
+        With SWAN's factor: {<<: *pope_hybrid, variant: swan}
+        Without QK-norm: *recipe
+        FoX in the last layer: {encoding: "3*pope+window(32), fox"}
+        FoX in the last two: {encoding: "2*pope+window(32), 2*fox"}
+        FoX in the last three: {encoding: "pope+window(32), 3*fox"}
+        FoX alone: {encoding: fox}
+      columns: [{Loss at 1x: *loss}, {Passkey at 32x: {task: passkey}}, {Multi-key: {task: multikey}}, {Variable: {task: variable}}]
 
   docs/results/nope.md:
     Probe's error:

@@ -92,11 +92,12 @@ def test_every_figure_of_a_single_model_is_its_own_result(page):
 
 
 def test_an_entrant_meets_the_league_table_of_the_manual():
-    _, *lines = runpy.run_path(str(ROOT / "studies/league.py"))["table"](results("league"))
-    page = (ROOT / "docs/results/nope.md").read_text()
+    by_position = results("league")[0] | {"metric": "loss by position", "length": None}  # as a report has
+    _, *lines = runpy.run_path(str(ROOT / "studies/league.py"))["table"]([*results("league"), by_position])
+    page = (ROOT / "docs/results/league.md").read_text()
     table = next(each for each in re.findall(TABLE, page) if "Loss at 1x" in each)
-    assert sorted(line[1:] for line in lines) == sorted(cells(line)[1:] for line in table.splitlines()[2:])
-    assert [line[0] for line in lines[:2]] == ["3*pope+window(32), nope", "3*rope+window(32), nope"]
+    assert [line[1:] for line in lines] == [cells(line)[1:] for line in table.splitlines()[2:]]
+    assert [line[0] for line in lines[:2]] == ["3*pope+window(32), nope, qk_norm=False", "fox, qk_norm=True"]
 
 
 def test_an_entrant_is_not_trained_on_other_text_than_its_rivals(tmp_path):

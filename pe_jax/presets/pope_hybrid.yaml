@@ -1,5 +1,6 @@
-# The best recipe of the league table: three windowed PoPE layers, and then one global NoPE layer. Set data.path.
-extends: extrapolation
+# Three windowed PoPE layers, and then one global NoPE layer: the league table's hybrid, without QK-norm. Set data.path.
+extends: league
 seed: 0
 model:
   encoding: 3*pope+window(32), nope
+  qk_norm: false
