@@ -49,14 +49,20 @@ def enter(encoding: str, data: str, run_dir: str, stored: Rows) -> Rows:
     asked = {(row["evaluation"], row["settings"]): options(row) for row in stored}
     for (evaluation, _), own in asked.items():
         pe.evaluate(evaluation, runs, **own)
-
-    def is_asked(line: Row) -> bool:
-        """A report leaves out an option that is at its default."""
-        rivals = (own for (evaluation, _), own in asked.items() if evaluation == line["evaluation"])
-        return bool(options(line)) and any(options(line).items() <= own.items() for own in rivals)
-
-    lines = filter(is_asked, pe.report(runs, f"{run_dir}/report"))
+    lines = comparable(pe.report(runs, f"{run_dir}/report"), stored)
     return [line | {"group": f"{encoding} (new)"} for line in lines]
+
+
+def comparable(lines: Rows, stored: Rows) -> Rows:
+    """Of one encoding's report, the lines that have the options of stored rows, and no --scaling."""
+    unscaled = min((line["group"] for line in lines), key=len)  # a scaling adds to the name
+
+    def is_like(line: Row, row: Row) -> bool:
+        """A report leaves out an option that is at its default."""
+        return line["evaluation"] == row["evaluation"] and options(line).items() <= options(row).items()
+
+    own = (line for line in lines if line["group"] == unscaled and options(line))
+    return [line for line in own if any(is_like(line, row) for row in stored)]
 
 
 def table(rows: Rows) -> list[list[str]]:

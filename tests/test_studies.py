@@ -100,6 +100,12 @@ def test_an_entrant_meets_the_league_table_of_the_manual():
     assert [line[0] for line in lines[:2]] == ["3*pope+window(32), nope, qk_norm=False", "fox, qk_norm=True"]
 
 
+def test_an_entrant_is_not_given_the_scores_of_its_scalings():
+    lines = [row for row in results("league") if row["encoding"] == "rope"]
+    kept = runpy.run_path(str(ROOT / "studies/league.py"))["comparable"](lines, results("league"))
+    assert kept == [line for line in lines if not line["variant"]] != lines
+
+
 def test_an_entrant_is_not_trained_on_other_text_than_its_rivals(tmp_path):
     (tmp_path / "books").mkdir()
     for page in ROOT.glob("docs/guides/*.md"):
