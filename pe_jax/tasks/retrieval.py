@@ -30,6 +30,10 @@ class RetrievalConfig(LanguageConfig):
             require_choice("kind of retrieval", kind, needles.KINDS)
         require(0 <= self.share <= 1, f"task.share must be in [0, 1], not {self.share}")
         require_positive("task", self, "answer_weight", "most_problems", "most_questions")
+        require(
+            self.most_questions == 1 or {"multikey", "variable"} & set(self.kinds),
+            "task.most_questions cannot apply: task.kinds has neither multikey nor variable",
+        )
 
 
 class Retrieval(Language):

@@ -141,7 +141,6 @@ def test_a_longer_kind_has_as_many_problems_as_fit(tiny):
         ("multikey", 124, 2),
         ("multikey", 125, 3),
         ("variable", 200, 4),
-        ("passkey", 200, 1),
     ],
 )
 def test_a_problem_has_the_questions_that_fit_and_only_their_answers_are_weighted(tiny, kind, length, count):
@@ -149,13 +148,21 @@ def test_a_problem_has_the_questions_that_fit_and_only_their_answers_are_weighte
     for seed in range(20):
         example = own.example("train", 0, np.random.default_rng(seed))
         text, facts, wanted = Bytes().decode(example["targets"]), {}, []
-        for name, value in re.findall(r" (?:Key|Var|pass) (\w+) is (\w+)", text):
+        for name, value in re.findall(r" (?:Key|Var) (\w+) is (\w+)", text):
             if name in facts:  # it is asked for
                 link = facts[name]
                 wanted.append(f" {link} is {facts[link]}" if link in facts else f" {link}")
             facts.setdefault(name, value)
         assert len(wanted) == count
         assert Bytes().decode(example["targets"][example["weights"] == 8]) == "".join(wanted)
+
+
+def test_only_a_kind_with_several_facts_has_several_questions(tiny):
+    with pytest.raises(UserError, match="neither multikey nor variable"):
+        task(tiny, "task.kinds=span,passkey", "task.most_questions=2")
+    rng = np.random.default_rng(0)
+    asked = needles.problem("passkey", Bytes(), FILLER, rng, length=300, depth=0, held_out=False, questions=4)
+    assert Bytes().decode(asked.tokens).count("?") == 1
 
 
 def test_the_last_answer_is_not_the_one_that_is_left(tiny):

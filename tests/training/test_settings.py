@@ -316,7 +316,7 @@ def files(tiny, tmp_path_factory):
 def test_a_tasks_options_change_its_examples_or_its_loss(name, files):
     def whole(*settings):
         task = toys.task(f"task={name}", "train.length=256", *files.get(name, ()), *settings)
-        examples = [task.example("train", 0, np.random.default_rng(n)) for n in range(12)]
+        examples = [task.example("train", 0, np.random.default_rng(n)) for n in range(24)]
         facts = task.dataset.hash, task.size("train"), task.size("validation") if name not in files else 0
         batch = {key: x[None] for key, x in examples[0].items()}
         config = ModelConfig("rope", layers=1, causal=name != "masked", attention="reference")
