@@ -79,6 +79,7 @@ class TrainConfig:
     optimizer: str = "adamw"
     learning_rate: float = 3e-3
     encoding_rate: float = 1.0
+    fresh_rate: float = 1.0
     schedule: str = "cosine"
     warmup_steps: int = 60
     decay_to: float = 0.1
@@ -123,7 +124,7 @@ class TrainConfig:
         for name, most in _MOST.items():
             value = getattr(self, name)
             require(value <= most, f"train.{name} may be at most {most:,}, not {value:,}")
-        for name in ("warmup_steps", "weight_decay", "encoding_rate", "encoding_decay"):
+        for name in ("warmup_steps", "weight_decay", "encoding_rate", "fresh_rate", "encoding_decay"):
             require(getattr(self, name) >= 0, f"train.{name} cannot be negative")
         for name in ("beta1", "beta2"):
             require(

@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from pe_jax.config.sections import TrainConfig
@@ -18,6 +19,7 @@ _REPLACED = {
     "optimizer",
     "learning_rate",
     "encoding_rate",
+    "fresh_rate",
     "weight_decay",
     "encoding_decay",
     "clip",
@@ -46,8 +48,23 @@ def schedule(config: TrainConfig) -> optax.Schedule:
     return optax.join_schedules([lambda count: peak * (count + 1) / max(warmup, 1), after], [warmup])
 
 
-def make(config: TrainConfig) -> optax.GradientTransformation:
-    """Returns the optimiser that the config names. Checkpoints store its state under the names of its stages."""
+def make(config: TrainConfig, fresh: Mapping[str, np.ndarray] | None = None) -> optax.GradientTransformation:
+    """Returns the optimiser that the config names. Checkpoints store its state under the names of its stages.
+
+    `fresh` has masks of the weights that `init_from` does not supply, which learn at `fresh_rate`.
+    """
+    factors = {
+        name: np.where(mask, config.fresh_rate, 1).astype(np.float32)
+        for name, mask in (fresh or {}).items()
+        if learns(config, name)
+    }
+    require(
+        config.fresh_rate == 1 or factors,
+        "train.fresh_rate cannot apply: this run trains no weight that it adds to a model in init_from",
+    )
+
+    def hasten(updates: Any, _: Any) -> Weights:
+        return updates | {name: factor * updates[name] for name, factor in factors.items()}
 
     def decays(weights: Weights) -> dict[str, bool]:
         """The network's matrices: not norms, biases or an encoding's parameters."""
@@ -68,6 +85,7 @@ def make(config: TrainConfig) -> optax.GradientTransformation:
         ("decay", optax.add_decayed_weights(config.weight_decay, decays)),
         ("encoding_decay", optax.add_decayed_weights(config.encoding_decay, of_encoding)),
         ("encoding", optax.masked(optax.scale(config.encoding_rate), of_encoding)),
+        ("fresh", optax.stateless(hasten)),
         ("rate", optax.scale_by_learning_rate(schedule(config))),
     )
 

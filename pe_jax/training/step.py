@@ -18,8 +18,8 @@ from pe_jax.kernels.sharded import BATCH, CONTEXT, FSDP, TENSOR
 from pe_jax.models import sharding, weights
 from pe_jax.models.weights import Weights
 from pe_jax.tasks.base import Batch, Task
+from pe_jax.training import inheritance, parent
 from pe_jax.training import optimizer as optimizers
-from pe_jax.training.parent import Teacher
 
 
 class State(NamedTuple):
@@ -47,12 +47,6 @@ class Program:
             optimizer is None or isinstance(optimizer, optax.GradientTransformation),
             f"optimizer= takes an Optax transformation, such as optax.adam(1e-3), and not {optimizer!r:.80}",
         )
-        own = (
-            optimizers.make(config.train)
-            if optimizer is None
-            else optimizers.by_layer(optimizer, config.train)
-        )
-        self._optimizer = optax.with_extra_args_support(own)
         with jax.set_mesh(mesh):
             _check_mesh(config)
             self.abstract_model = jax.eval_shape(self._new_model, self.seed_and_step(0))
@@ -60,8 +54,10 @@ class Program:
             if config.train.only is not None:
                 parts = {part for name in names for part in name.split(".") if not part.isdigit()}
                 require_choice("train.only", config.train.only, sorted(parts))
+            own = self._built_in() if optimizer is None else optimizers.by_layer(optimizer, config.train)
+            self._optimizer = optax.with_extra_args_support(own)
             self.state = sharding.placed(jax.eval_shape(self._new_state, self.seed_and_step(0)), mesh)
-            self.teacher = Teacher(config, mesh) if task.has_teacher else None
+            self.teacher = parent.Teacher(config, mesh) if task.has_teacher else None
         self.batch = {
             name: jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding.of_batch(shape, mesh))
             for name, x in task.example_shapes().items()
@@ -100,6 +96,12 @@ class Program:
     @property
     def _state_shardings(self) -> State:
         return jax.tree.map(lambda x: x.sharding, self.state)
+
+    def _built_in(self) -> optax.GradientTransformation:
+        config, fresh = self.config, None
+        if config.init_from and config.train.fresh_rate != 1:
+            fresh = inheritance.fresh(parent.find(config), self.task, self.abstract_model)
+        return optimizers.make(config.train, fresh)
 
     def _new_model(self, seed_and_step: Array) -> Any:
         return self.task.model(self.config.model, _key(seed_and_step, 0))

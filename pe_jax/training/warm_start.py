@@ -10,17 +10,14 @@ from jaxtyping import Array
 
 from pe_jax import storage
 from pe_jax.data.prints import Prints
-from pe_jax.encodings.compose import Composite, walk
+from pe_jax.encodings.compose import walk
 from pe_jax.errors import require
 from pe_jax.models import weights
-from pe_jax.models.families.places import parts
 from pe_jax.runs import run
-from pe_jax.training import parent
+from pe_jax.training import inheritance, parent
 from pe_jax.training.step import Program, State
 
 log = logging.getLogger(__name__)
-
-Places = dict[str, tuple[str, int | None]]  # to the name of the array that holds it, and its place in a stack
 
 # These change what a model computes without changing the shape of any weight.
 _MUST_MATCH = (
@@ -75,9 +72,8 @@ def plan(program: Program) -> Callable[[], State]:
         program.task.dataset = data.after(Prints.joined(inherited), f"init_from={name}")
 
     def first_state() -> State:
-        state, before, after = program.initial_state(), _places(old), _places(new)
-        if not program.task.config.shares_labels(getattr(source.task(), "config", None)):
-            before = {name: place for name, place in before.items() if not name.startswith("head.")}
+        state = program.initial_state()
+        before, after = inheritance.offered(source, program.task), inheritance.places(new)
         for verb, names in [("starts afresh", after.keys() - before), ("drops", before.keys() - after)]:
             if kinds := sorted({name.rpartition("encoding.")[2].lstrip("0123456789.") for name in names}):
                 log.info("  From %s, this run %s: %s", name, verb, ", ".join(kinds))
@@ -102,29 +98,8 @@ def plan(program: Program) -> Callable[[], State]:
     return first_state
 
 
-def _places(model: Any) -> Places:
-    """Each weight under a name that does not depend on how layers are stacked or encodings composed."""
-    pattern = model.body.pattern
-    places: Places = {}
-
-    def by_class(name: str, layer: int) -> str:
-        before, found, rest = name.partition("encoding.")
-        encoding = pattern[layer % len(pattern)].encoding
-        while found and isinstance(encoding, Composite) and rest[0].isdigit():
-            number, _, rest = rest.partition(".")
-            encoding = encoding.parts[int(number)]
-        return f"{before}{found}{type(encoding).__name__}.{rest}" if found else name
-
-    for part in parts(model):
-        if part.layer is None:
-            places[by_class(part.name, 0)] = part.array, None
-        else:
-            places[f"{part.layer}.{by_class(part.name, part.layer)}"] = part.array, part.at[0]
-    return places
-
-
 def _inert(model: Any) -> set[str]:
-    """The ends of the names, in `_places`, of the parameters whose zeros switch an encoding off."""
+    """The ends of the names, in `inheritance.places`, of the parameters whose zeros switch an encoding off."""
     encodings = (each for kind in model.body.pattern for each, _ in walk(kind.encoding))
     return {f"{type(each).__name__}.{name}" for each in encodings for name in each.inert_at_zero}
 

@@ -98,6 +98,7 @@ REFUSED = {
     "eval.trials=3": "eval.trials cannot apply",
     "eval.context=8": "eval.context cannot apply",
     "train.encoding_rate=2": "trains no parameter of an encoding",
+    "train.fresh_rate=2": "trains no weight that it adds to a model in init_from",
     "train.encoding_decay=0.1": "train.encoding_decay cannot apply: this run trains no parameter",
     "train.decay_share=0.5": "cannot apply to train.schedule=cosine",
     "train.wandb=a/b": "train.wandb must be a project's name",

@@ -68,6 +68,25 @@ def test_the_command_trains_from_those_weights_and_resumes(base, tmp_path):
         np.testing.assert_allclose(x, old[name], atol=1e-7)
 
 
+@pytest.mark.slow
+def test_only_the_weights_that_start_afresh_learn_at_the_fresh_rate(tiny, tmp_path):
+    old, settings = tmp_path / "old", ("train.steps=1", "train.warmup_steps=0", "train.weight_decay=0")
+    hybrid = "model.layers=2", "model.encoding=[pope, nope]", "eval.lengths=4", f"run_dir={old}"
+    assert main(["train", *tiny, *settings, *hybrid]) == 0
+    settings += "train.learning_rate=1e-3", "train.fresh_rate=8", "model.encoding=learned+pope"
+    trainer = Trainer(config(old, tmp_path, *settings))
+    before = {name: np.asarray(x) for name, x in warm_start.plan(trainer.program)().weights.items()}
+    trainer.train()
+    # Adam's first step moves a weight by its learning rate.
+    moved = {name: abs(x - before[name]) for name, x in processes.final_weights(tmp_path / "new").items()}
+    phases, table = moved.pop("body.stacks.0.attention.encoding.1.phase"), moved.pop("body.encoding.0.table")
+    np.testing.assert_allclose([phases[0].max(), phases[1].max(), table.max()], [1e-3, 8e-3, 8e-3], rtol=0.05)
+    np.testing.assert_allclose([x.max() for x in moved.values()], 1e-3, rtol=0.05)
+    for idle in (["model.encoding=[pope, nope]"], ["train.only=mlp"]):
+        with pytest.raises(UserError, match="fresh_rate cannot apply"):
+            Trainer(config(old, tmp_path / "idle", *settings, *idle))
+
+
 def test_the_model_and_the_tokenizer_are_inherited_but_not_the_schedule(base, tmp_path):
     new = config(base, tmp_path, f"data.path={tmp_path}")
     assert (new.model.encoding, new.model.width, new.train.length, new.train.steps) == (
