@@ -52,13 +52,6 @@ shared:
       PoPE: {encoding: pope, steps: 1500}
       PoPE, fine-tuned: {encoding: pope, steps: 50}
     columns: [{1x: {length: 128}}, {4x: {length: 512}}, {10x: {length: 1280}}, {32x: {length: 4096}}]
-  - &decoders
-    Transformer-XL: &xl {encoding: xl, variant: ""}
-    Transformer-XL, which reads no tags: *xl
-    SiPE at the input: {encoding: sipe(site=input)}
-    SiPE, multiplicative: {encoding: sipe, tags: parsed}
-    The same, with shuffled tags: {encoding: sipe, tags: shuffled}
-  - &conditional {variant: conditional on the parse}
 
 pages:
   README.md:
@@ -237,22 +230,36 @@ pages:
   docs/results/sipe-results.md:
     tables:
       - all: {file: sipe, metric: perplexity}
-        rows: *decoders
+        rows:
+          Transformer-XL, which reads no tags: {encoding: xl, variant: ""}
+          SiPE at the input: {encoding: sipe(site=input), own_tags: False}
+          At the input, trained on its own tags: {encoding: sipe(site=input), own_tags: True}
+          SiPE, multiplicative: {encoding: sipe, own_tags: False}
+          Multiplicative, trained on its own tags: {encoding: sipe, own_tags: True}
+          Multiplicative, with shuffled tags: {encoding: sipe, data: "1[03]* (299076)"}  # the tags are in the hash
         columns:
-          - Conditional on the parse: *conditional
+          - Conditional on the parse: &conditional {variant: conditional on the parse}
           - Causal: {variant: causal}
           - Joint bound: {variant: joint bound}
-      - all: {file: sipe, times: 100}
-        rows: *decoders
+      - all: {file: sipe_gpt2}
+        labels: 2
+        rows:
+          No tags: {encoding: No tags}
+          SiPE: {encoding: SiPE}
+          Trained on its own tags: {encoding: Own tags}
+          Shuffled tags: {encoding: Shuffled tags}
+          Conditional: *conditional
+          Causal: {variant: causal}
         columns:
-          - SyntaxGym, conditional: {<<: *conditional, evaluation: syntaxgym}
-          - Causal: {variant: causal, evaluation: syntaxgym}
-          - The paper: null
-          - BLiMP, conditional: {<<: *conditional, evaluation: blimp}
-          - Causal: {variant: causal, evaluation: blimp}
-      - all: {file: sipe_glue, split: dev}
-        rows: {Transformer-XL: *xl, "With SiPE, multiplicative": {encoding: sipe}}
-        columns: [{"CoLA, Matthews": {subset: CoLA}}, {"SST-2, accuracy": {subset: SST-2}}]
+          - Perplexity: {metric: perplexity}
+          - SyntaxGym: {evaluation: syntaxgym, times: 100}
+          - BLiMP: {evaluation: blimp, times: 100}
+      - all: {file: sipe_glue, metric: score, times: 100}
+        rows:
+          No tags: {arm: No tags}
+          SiPE: {arm: SiPE}
+          Shuffled tags: {arm: Shuffled tags}
+        columns: [{"CoLA, Matthews": {by_metric: matthews}}, {"RTE, accuracy": {by_metric: accuracy}}]
 
   docs/results/axes-results.md:
     tables:
