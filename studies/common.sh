@@ -37,16 +37,6 @@ split_wikitext() {
   fi
 }
 
-# fine_tune TASK LENGTH CONTEXT RUN... trains each run on one of GLUE's tasks, with that run's own seed.
-# Held-out items are cut to CONTEXT tokens, or read whole if it is null.
-fine_tune() {
-  local run
-  for run in "${@:4}"; do
-    pe-jax train glue init_from="$run" seed="${run##*seed=}" task.subset="$1" data.path="$data/glue/$1" \
-      train.length="$2" eval.context="$3" run_dir="$runs/$experiment/$1/$(basename "$run")"
-  done
-}
-
 unknown() {
   echo "unknown experiment $experiment: see the top of this script" >&2
   exit 2

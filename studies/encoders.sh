@@ -34,8 +34,11 @@ case $experiment in
     ;;
   encoders_glue)
     for task in CoLA SST-2 RTE STS-B; do
-      # The three-stream encoder has a table of 64 positions, so both models get no more.
-      fine_tune $task 64 64 "$streams,seed=0" "$models/encoding=rope,seed=0"
+      for run in "$streams,seed=0" "$models/encoding=rope,seed=0"; do
+        # The three-stream encoder has a table of 64 positions, so both models get no more.
+        pe-jax train glue init_from="$run" seed=0 task.subset=$task data.path="$data/glue/$task" \
+          train.length=64 eval.context=64 run_dir="$runs/$experiment/$task/$(basename "$run")"
+      done
     done
     keep '^classification' "$runs/$experiment"/*
     ;;
