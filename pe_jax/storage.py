@@ -1,16 +1,23 @@
-"""Paths that may be in a bucket, and writes that leave a file either whole or untouched."""
+"""Paths that may be in a bucket, and writes that leave a file or a folder either whole or untouched."""
 
+import contextlib
+import errno
 import json
 import os
 import re
-import uuid
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import fsspec
 from etils import epath
 
+from pe_jax import drafts
 from pe_jax.errors import UserError, require
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UPLOAD_BYTES = 1 << 24
 
 
 def path(name: str | os.PathLike) -> epath.Path:
@@ -75,22 +82,116 @@ def cache() -> Path:
 def write(target: epath.Path, content: str | bytes) -> None:
     """Replaces a file in one step."""
     content = content.encode() if isinstance(content, str) else content
-    if not is_local(target):  # an upload is one step already, and `mkdir` would create a misspelt bucket
-        try:
+    with writing(target):
+        if not is_local(target):  # an upload is one step already, and `mkdir` would create a misspelt bucket
             target.write_bytes(content)
-        except Exception as error:  # each client has errors of its own
-            raise OSError(f"cannot write {target}: {error}") from error
+            return
+        with drafts.file(Path(target).parent) as draft:
+            draft.write(content)
+            draft.flush()
+            os.fsync(draft.fileno())
+            Path(draft.name).replace(target)
+
+
+def write_files(folder: epath.Path, files: Mapping[str, bytes]) -> None:
+    """Replaces several files of a folder, in order. On a disk none is replaced until there is room for all."""
+    if not is_local(folder):
+        for name, content in files.items():
+            write(folder / name, content)
         return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(target.parent) / f".{target.name}.{uuid.uuid4().hex}"
+    with writing(folder), drafts.folder(Path(folder)) as draft:
+        for name, content in files.items():
+            (draft / name).write_bytes(content)
+        drafts.sync(draft)
+        for name in files:
+            (draft / name).replace(folder / name)
+
+
+@contextlib.contextmanager
+def new_folder(folder: epath.Path, *, last: str) -> Iterator[Path]:
+    """Gives a local folder to fill with files, which then become `folder`, whole or not at all.
+
+    After an error nothing is left. What a killed process leaves is removed by the next try.
+
+    Args:
+        folder: On a disk it must be missing or empty, or else `FileExistsError` is raised at the end. That also
+            happens if another process fills it first. In a bucket, files of the same names are replaced.
+        last: The file by which readers know that the folder is whole. In a bucket, or in a folder that exists
+            already, the files arrive one at a time, and this one arrives last.
+
+    Example:
+        with storage.new_folder(storage.path("out"), last="config.json") as draft:
+            (draft / "weights.bin").write_bytes(weights)
+            (draft / "config.json").write_text(config)
+    """
+    with contextlib.ExitStack() as stack:
+        home = _home_of_draft(folder)
+        written = folder if is_local(folder) else home
+        with writing(written):
+            draft = stack.enter_context(drafts.folder(home))
+        try:
+            yield draft
+        except OSError as error:
+            if error.errno not in _NO_ROOM:  # the caller may be reading, too
+                raise
+            raise _unwritten(written, error) from error
+        names = sorted((file.name for file in draft.iterdir()), key=lambda name: name == last)
+        with writing(folder):
+            if is_local(folder):
+                _publish(draft, names, Path(folder).resolve())
+            else:
+                _upload(draft, names, folder)
+
+
+def contents(folder: epath.Path) -> list[str]:
+    """The names in a local folder, or none if it is missing. What a killed writer left there is removed first."""
+    drafts.remove_abandoned(Path(folder))
+    return [child.name for child in children(folder) if not drafts.is_draft(Path(child))]
+
+
+@contextlib.contextmanager
+def writing(target: os.PathLike) -> Iterator[None]:
+    """Turns a failure into an `OSError` that names the target and the cause."""
     try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+        yield
+    except Exception as error:
+        if is_local(target) and not isinstance(error, OSError):  # each bucket's client has errors of its own
+            raise
+        raise _unwritten(target, error) from error
+
+
+def _unwritten(target: os.PathLike, error: Exception) -> OSError:
+    number = getattr(error, "errno", None)
+    cause = os.strerror(number) if number and is_local(target) else str(error)
+    advice = ". Make room, and try again" if number in _NO_ROOM else ""
+    kind = FileExistsError if number in (errno.EEXIST, errno.ENOTEMPTY) else OSError
+    explained = kind(f"cannot write {target}: {cause}{advice}")
+    explained.errno = number
+    return explained
+
+
+def _home_of_draft(folder: epath.Path) -> Path:
+    """A folder that exists is filled from inside, since it may be a mount point or someone's working directory."""
+    if not is_local(folder):
+        return cache()
+    local = Path(folder).resolve()
+    return local if local.is_dir() else local.parent
+
+
+def _publish(draft: Path, names: list[str], folder: Path) -> None:
+    drafts.sync(draft)
+    if draft.parent != folder:
+        draft.rename(folder)
+    elif contents(epath.Path(folder)):
+        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
+    else:
+        drafts.unpack(draft, names)
+
+
+def _upload(draft: Path, names: list[str], folder: epath.Path) -> None:
+    for name in names:
+        with (draft / name).open("rb") as reader, (folder / name).open("wb") as writer:
+            shutil.copyfileobj(reader, writer, _UPLOAD_BYTES)
 
 
 def write_json(target: epath.Path, content: Any) -> None:

@@ -1,7 +1,9 @@
 """Runs the command line in processes of its own, and reads what it leaves."""
 
+import contextlib
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -82,3 +84,14 @@ def assert_same_run(folder, other):
     """Bit for bit, with no step logged twice."""
     assert losses(folder) == losses(other)
     np.testing.assert_equal(final_weights(folder), final_weights(other))
+
+
+@contextlib.contextmanager
+def no_room(limit):
+    """Writes past this size fail, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

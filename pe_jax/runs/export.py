@@ -1,10 +1,8 @@
 """Writes a model as a folder that transformers loads: its weights, its config and its tokenizer."""
 
-import contextlib
 import json
 import re
 import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -34,7 +32,7 @@ def write(source: ModelSource, name: str, dtype: str | None, loaded: Callable[[]
     require(hosts.count() == 1, "export runs on one host, where a pod's run opens too")
     require(storage.is_local(name), f"{name} is not a local folder: export to this machine, and copy that")
     folder = Path(name).expanduser().resolve()
-    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    is_free = not folder.exists() or (folder.is_dir() and not storage.contents(storage.path(folder)))
     require(is_free, f"{name} exists, and is not an empty folder: export writes over nothing")
     require_choice("dtype", dtype or "float32", DTYPES)
     origin = source.origin()
@@ -45,7 +43,7 @@ def write(source: ModelSource, name: str, dtype: str | None, loaded: Callable[[]
     model, dtype = loaded(), dtype or source.stored_dtype()
     family, settings = export.choose(model, source.name, like, export.biased(model))
     files[hub.CONFIG] = _json(numbers | settings | {"dtype": dtype})
-    with _whole(folder) as draft:
+    with storage.new_folder(storage.path(folder), last=hub.CONFIG) as draft:
         for filename, content in (files | {path.name: path.read_bytes() for path in family.files}).items():
             (draft / filename).write_bytes(content)
         _save(export.tensors(model, family, dtype), draft)
@@ -100,9 +98,9 @@ def _image_files(source: ModelSource, like: dict[str, Any]) -> tuple[dict[str, b
 
 def _save(named: Iterable[tuple[str, np.ndarray]], folder: Path) -> None:
     """In one file, or else in several with their index."""
-    save_file, sizes, shards = optional("safetensors.numpy", "hf").save_file, [], []
+    sizes, shards = [], []
     for number, shard in enumerate(_shards(named)):
-        save_file(shard, folder / str(number), {"format": "pt"})
+        _save_shard(shard, folder / str(number))
         sizes.append(sum(tensor.nbytes for tensor in shard.values()))
         shards.append(list(shard))
     count = len(shards)
@@ -118,6 +116,16 @@ def _save(named: Iterable[tuple[str, np.ndarray]], folder: Path) -> None:
         )
 
 
+def _save_shard(shard: dict[str, np.ndarray], path: Path) -> None:
+    """safetensors gives the system's error, such as that of a full disk, only as text in an error of its own."""
+    try:
+        optional("safetensors.numpy", "hf").save_file(shard, path, {"format": "pt"})
+    except optional("safetensors", "hf").SafetensorError as error:
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), str(error)) from error
+        raise
+
+
 def _shards(named: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
     shard: dict[str, np.ndarray] = {}
     for name, tensor in named:
@@ -126,19 +134,6 @@ def _shards(named: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.nd
             shard.clear()
         shard[name] = tensor
     yield shard
-
-
-@contextlib.contextmanager
-def _whole(folder: Path) -> Iterator[Path]:
-    """A draft of the folder's files, which move into it once all are written. The config goes last."""
-    draft = folder / f".draft-{uuid.uuid4().hex}"
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == hub.CONFIG):
-            path.rename(folder / path.name)
-    finally:
-        shutil.rmtree(draft)
 
 
 def _settings(origin: str | None, filename: str) -> dict[str, Any]:

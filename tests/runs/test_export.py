@@ -16,7 +16,7 @@ from pe_jax.errors import UserError
 from pe_jax.runs import Trained, export, sources
 from tests import hugging_face, toys
 from tests.hugging_face import TOKENS
-from tests.processes import ROOT
+from tests.processes import ROOT, no_room
 
 safetensors, _ = pytest.importorskip("safetensors.numpy"), pytest.importorskip("tokenizers")
 
@@ -112,6 +112,15 @@ def test_transformers_gives_our_logits_without_us(tmp_path, monkeypatch):
             np.testing.assert_allclose(theirs[name], ours, atol=1e-4, rtol=0, err_msg=f"{name} {options}")
         np.testing.assert_allclose(theirs["generated"], theirs["continued"], atol=1e-4, err_msg=str(options))
         assert theirs["encoded"].tolist() == toys.document("a tide").tolist()
+
+
+def test_an_export_onto_a_full_disk_says_so_and_can_be_tried_again(tmp_path):
+    model, folder = toys.model(**MODELS[1][1]), tmp_path / "out"
+    with no_room(30_000), pytest.raises(OSError, match=f"^cannot write {folder}: File too large") as raised:
+        exported(folder, model)
+    assert isinstance(raised.value.__cause__.__cause__, pytest.importorskip("safetensors").SafetensorError)
+    assert not list(tmp_path.iterdir())
+    assert (exported(folder, model) / "model.safetensors").exists()
 
 
 def test_an_export_with_our_own_file_opens_again(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Writes a report's files, and replaces none but its own."""
 
 import hashlib
+import json
 
 from etils import epath
 
@@ -29,9 +30,8 @@ def write(report: Report, folder: epath.Path) -> None:
     )
     # It comes first and knows both versions, so that a report that is stopped halfway can be made again.
     known |= {name: [_digest(content), present.get(name)] for name, content in contents.items()}
-    storage.write_json(manifest, {"format": FORMAT, "files": known})
-    for name, content in contents.items():
-        storage.write(folder / name, content)
+    listing = json.dumps({"format": FORMAT, "files": known}, indent=1) + "\n"
+    storage.write_files(folder, {MANIFEST: listing.encode()} | contents)
 
 
 def _contents(report: Report) -> dict[str, bytes]:
