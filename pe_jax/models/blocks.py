@@ -24,6 +24,24 @@ from pe_jax.models.variants import LAYOUTS, MLPS, Branch, Layout, OffsetRMSNorm,
 Hidden = Float[Array, "B T width"]
 
 
+def broadcast_like(weight: Array, x: Array) -> Array:
+    """A weight that all tokens share, in the shape and dtype of `x`.
+
+    It is cast last, so that its gradient is summed over the tokens in float32. A sum in bfloat16 stops growing
+    after a few hundred terms.
+    """
+    return jnp.broadcast_to(weight.astype(jnp.float32), x.shape).astype(x.dtype)
+
+
+class Linear(nnx.Linear):
+    """Flax's layer, with the gradient of its bias summed in float32."""
+
+    def __call__(self, inputs: Array, out_sharding: None = None) -> Array:
+        kernel, contracted = self.kernel[...].astype(self.dtype), ([inputs.ndim - 1], [0])
+        outputs = cpu.dot_general(inputs.astype(self.dtype), kernel, (contracted, ([], [])))
+        return outputs if self.bias is None else outputs + broadcast_like(self.bias[...], outputs)
+
+
 class Projections(nnx.Module):
     """From a stream to the heads' queries, keys and values, and back."""
 
@@ -201,16 +219,15 @@ class Convolution(nnx.Module):
     ) -> tuple[Hidden, LayerCache | None]:
         ids, length = info.documents, x.shape[1]
         x = jnp.where(ids[..., None] == 0, 0, self.norm(x))
-        taps, earlier = self.taps[...].astype(x.dtype), len(self.taps) - 1
+        taps, earlier = self.taps[...], len(self.taps) - 1
         history = None if cache is None else cache.history
         whole = jnp.pad(x, [(0, 0), (earlier, 0), (0, 0)]) if history is None else jnp.hstack([history, x])
         whole_ids = jnp.pad(ids, [(0, 0), (earlier, 0)], "edge")
 
         def term(lag: int) -> Hidden:
             part = slice(earlier - lag, earlier - lag + length)
-            return (
-                jnp.where((whole_ids[:, part] == ids)[..., None], whole[:, part], 0) * taps[lag, None, None]
-            )
+            earlier_tokens = jnp.where((whole_ids[:, part] == ids)[..., None], whole[:, part], 0)
+            return earlier_tokens * broadcast_like(taps[lag], x)
 
         mixed = sum(map(term, range(1, len(taps))), term(0))
         return mixed, None if cache is None else cache._replace(history=whole[:, length:])
@@ -336,15 +353,14 @@ def fold(key: PRNGKeyArray | None, number: int | Array) -> PRNGKeyArray | None:
 
 def linear(
     config: ModelConfig, inputs: int, outputs: int, rngs: nnx.Rngs, *, ends_branch: bool = False
-) -> nnx.Linear:
+) -> Linear:
     # As in GPT-2, what is added to the residual stream starts smaller the more branches there are.
     scale = config.init_scale * ((2 * config.layers) ** -0.5 if ends_branch else 1.0)
-    return nnx.Linear(
+    return Linear(
         inputs,
         outputs,
         use_bias=config.bias,
         dtype=jnp.dtype(config.dtype),
-        dot_general=cpu.dot_general,
         kernel_init=nnx.initializers.normal(scale),
         rngs=rngs,
     )

@@ -102,10 +102,11 @@ class TokenModel(Model):
 
     def _table(self) -> Array:
         head = self.body.embed if self.unembed is None else self.unembed
-        return sharding.constrain(head.embedding[...].astype(self.body.config.dtype), "vocabulary")
+        return sharding.constrain(head.embedding[...], "vocabulary")
 
     def _padded_logits(self, hidden: Hidden, table: Array) -> Array:
-        unembed = functools.partial(cpu.unembed, table=table)
+        # The cast is inside each chunk, so that the chunks' gradients are summed in float32.
+        unembed = functools.partial(cpu.unembed, table=table.astype(self.body.config.dtype))
         logits = unembed(hidden) if self.transform is None else self.transform(hidden, unembed)
         if (cap := self.body.config.logit_soft_cap) is not None:
             logits = cap * jnp.tanh(logits / cap)

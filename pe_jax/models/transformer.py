@@ -131,12 +131,15 @@ class Transformer(nnx.Module):
         )
         if self.types is not None:
             types = jnp.zeros_like(tokens) if info.types is None else info.types
-            x += self.types.embedding[...].astype(x.dtype)[types]
+            x += self.types.embedding[...][types].astype(x.dtype)
         return x if self.embed_norm is None else self.embed_norm(x), info._replace(tags=tags)
 
     def embedded(self, tokens: Int[Array, "B T"]) -> Hidden:
-        table = sharding.constrain(self.embed.embedding[...].astype(self.config.dtype), "vocabulary")
-        x = sharding.constrain(table.at[per_token.ids(tokens)].get(mode="fill"), "residual")
+        table = sharding.constrain(self.embed.embedding[...], "vocabulary")
+        rows = table.at[per_token.ids(tokens)].get(
+            mode="fill"
+        )  # cast afterwards, so that the gradient is float32
+        x = sharding.constrain(rows.astype(self.config.dtype), "residual")
         return x * self.config.width**0.5 if self.config.embedding == "scaled" else x
 
     @property

@@ -66,7 +66,7 @@ class ImageClassifier(Model):
             f"model.encoding={config.encoding} is for text, and cannot read images",
         )
         # The kernel's rows are a patch's rows, then its columns, then its colours.
-        self.patches = nnx.Linear(
+        self.patches = blocks.Linear(
             patch * patch * 3, config.width, dtype=jnp.dtype(config.dtype), rngs=nnx.Rngs(patches_key)
         )
         token = config.init_scale * jax.random.normal(token_key, (config.width,))
@@ -104,7 +104,7 @@ class ImageClassifier(Model):
         cut = pixels.reshape(-1, rows, self.patch, columns, self.patch, 3).swapaxes(2, 3)
         x = self.patches(cut.reshape(len(cut), rows * columns, -1))
         if self.class_token is not None:
-            x = jnp.hstack([jnp.broadcast_to(self.class_token[...].astype(x.dtype), x[:, :1].shape), x])
+            x = jnp.hstack([blocks.broadcast_like(self.class_token[...], x[:, :1]), x])
 
         places = grid(rows, columns)
         if rescale:  # the patches' centres, in units of the patches of training
