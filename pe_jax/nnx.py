@@ -13,9 +13,10 @@ from pe_jax.encodings.coordinates import Coordinates, widened
 from pe_jax.encodings.limits import check_length
 from pe_jax.encodings.nope import NoPE, in_attention
 from pe_jax.errors import UserError, require
-from pe_jax.kernels import cached
+from pe_jax.kernels import cached, padding
 from pe_jax.kernels.attention import attention
 from pe_jax.kernels.attention_fn import check_layer, check_precision
+from pe_jax.kernels.tokens import document_positions
 
 __all__ = ["Attention", "project"]
 
@@ -93,13 +94,13 @@ class Attention(nnx.MultiHeadAttention):
 
         Args:
             x: The layer's input.
-            positions: By default each token's index, which in decoding counts on from the cache.
-            segment_ids: As in `pe.attention`. Segment 0 is padding.
+            positions: By default they count from the start of each segment, which in decoding may be in the cache.
+            segment_ids: As in `pe.attention`. Segment 0 is padding, which decoding skips wherever it stands.
             decode: Overrides the attribute.
             deterministic: Overrides the attribute, which `train()` and `eval()` set.
             rngs: For dropout, in the place of the layer's own.
             **options: Those of `pe.attention`, such as `coordinates`, `mask`, `key_stop` and `soft_cap`.
-                In decoding, the keys are the cache's slots.
+                In decoding, the keys are all the tokens that the cache has room for, in the order given.
 
         Returns:
             The output, after its projection.
@@ -112,15 +113,17 @@ class Attention(nnx.MultiHeadAttention):
         options |= self._dropout(deterministic, rngs)
         if options.get("mask") is not None:
             options["mask"] = options["mask"] != 0  # Flax's helpers make floats
-        if self.decode if decode is None else decode:
-            return self.out(self._decode(x, positions, segment_ids, options))
-        return self.out(attention(**self._arguments(x, positions, segment_ids, 0, None)[0], **options))
+        positions = _for_each_token("positions", positions, x)
+        segment_ids = _for_each_token("segment_ids", segment_ids, x)
+        is_decoding = self.decode if decode is None else decode
+        attend = self._decode if is_decoding else self._whole_pass
+        return self.out(attend(x, positions, segment_ids, options))
 
     def init_cache(self, input_shape: Any, dtype: Any = jnp.float32, *, axes: int | None = None) -> None:
         """Makes an empty cache, for `decode`.
 
         Args:
-            input_shape: [batch, the most tokens, in_features].
+            input_shape: [batch, the most tokens, in_features]. Padding counts among the tokens.
             dtype: Of the inputs.
             axes: Of the `coordinates`, if the calls will give any.
 
@@ -131,63 +134,100 @@ class Attention(nnx.MultiHeadAttention):
         batch, capacity, _ = input_shape
         check_length(self.encoding, capacity)
 
-        def one_token(layer: Attention) -> tuple[dict[str, Any], Any]:
+        def one_token(module: Attention) -> tuple[dict[str, Any], Any]:
             ones = jnp.ones((batch, 1), jnp.int32)
-            call, carry = layer._arguments(
-                jnp.zeros((batch, 1, self.in_features), dtype), ones, ones, 0, None
-            )
-            places = {} if axes is None else {"coordinates": jnp.zeros((1, axes))}
-            return _kept(cached.mapped(call | {"is_causal": True} | places)), carry
+            layer = module._layer(jnp.zeros((batch, 1, self.in_features), dtype), ones, ones)
+            call, carry = module._arguments(layer, None)
+            call |= {"positions": ones, "is_causal": True}
+            if axes is not None:
+                call["coordinates"] = jnp.zeros((1, axes))
+            return _kept(cached.mapped(call)), carry
 
         keys, carry = jax.eval_shape(one_token, self)
-        keys = jax.tree.map(lambda x: jnp.zeros((batch, capacity, *x.shape[2:]), x.dtype), keys)
-        empty = {"keys": keys, "carry": jax.tree.map(jnp.zeros_like, carry), "filled": jnp.int32(0)}
+        empty = {
+            "keys": jax.tree.map(lambda x: jnp.zeros((batch, capacity, *x.shape[2:]), x.dtype), keys),
+            "carry": jax.tree.map(jnp.zeros_like, carry),
+            "filled": jnp.int32(0),  # the tokens that were given, with their padding
+            "is_real": jnp.zeros((batch, capacity), bool),  # of each of those, in the order given
+        }
         self.cache = nnx.data(nnx.Cache(empty))
 
-    def _arguments(self, x: Array, positions: Any, segments: Any, start: Any, carry: Any) -> tuple[dict, Any]:
-        """What `attention` is to know of these tokens, and the next carry."""
-        places = start + jnp.arange(x.shape[1], dtype=jnp.int32) if positions is None else positions
-        places = _for_each_token("positions", places, x)
+    def _layer(self, x: Array, positions: Any, segments: Any) -> Layer:
+        """What the encoding's hooks read."""
         if segments is not None:  # or a NaN in the padding would reach the weights' gradients
-            segments = _for_each_token("segment_ids", segments, x)
             x = jnp.where(segments[..., None] != 0, x, 0)
         q, k, v = self.query(x), self.key(x), self.value(x)
         if self.query_ln is not None and self.key_ln is not None:
             q, k = self.query_ln(q), self.key_ln(k)
-        layer = Layer(x, q, k, v, jnp.asarray(places, jnp.int32)).without_padding(segments)
+        return Layer(x, q, k, v, jnp.asarray(positions, jnp.int32)).without_padding(segments)
+
+    def _arguments(self, layer: Layer, carry: Any) -> tuple[dict[str, Any], Any]:
+        """What `attention` is to know of these tokens but their positions, and the next carry."""
         params, within = self._params(), in_attention(self.encoding)
         side, kv_side, carry = self.encoding.prepare(params, layer, carry)
-        call = {"q": q, "k": k, "v": self.encoding.value(params, layer), "side": side, "kv_side": kv_side}
-        call |= {"encoding": within, "params": params if within is self.encoding else None}
-        return call | {"positions": None if positions is None else places, "segment_ids": segments}, carry
+        call = {
+            "q": layer.q,
+            "k": layer.k,
+            "v": self.encoding.value(params, layer),
+            "side": side,
+            "kv_side": kv_side,
+            "segment_ids": layer.segment_ids,
+            "encoding": within,
+            "params": params if within is self.encoding else None,
+        }
+        return call, carry
+
+    def _whole_pass(self, x: Array, positions: Any, segments: Any, options: dict[str, Any]) -> Array:
+        if positions is not None:
+            places = positions
+        elif segments is None or self.encoding.shift_invariant:
+            places = jax.lax.broadcasted_iota(jnp.int32, x.shape[:2], 1)
+        else:
+            places = document_positions(jnp.asarray(segments))
+        call, _ = self._arguments(self._layer(x, places, segments), None)
+        return attention(**call, positions=positions, **options)
 
     def _decode(self, x: Array, positions: Any, segments: Any, options: dict[str, Any]) -> Array:
+        """A row's real tokens adjoin in the cache, since windows and convolutions count slots."""
         require(options["is_causal"], "decoding needs is_causal=True")
         if self.cache is None:
             raise UserError("decoding needs a cache: call init_cache first")
         cache, checks, count = self.cache.get_value(), Checks(), x.shape[1]
-        (batch, capacity), filled = cache["keys"]["kv_positions"].shape, cache["filled"]
+        (batch, capacity), filled = cache["is_real"].shape, cache["filled"]
         require(len(x) == batch, f"the cache has {batch} rows, and x has {len(x)}")
         message = f"the cache holds {capacity} tokens, and these would overfill it"
         require(count <= capacity, message)
         checks.require(filled + count <= capacity, message)
 
-        positions = filled + jnp.arange(count, dtype=jnp.int32) if positions is None else positions
-        segments = jnp.ones(count, jnp.int32) if segments is None else segments
-        call, carry = self._arguments(x, positions, segments, filled, cache["carry"])
+        may_have_padding = segments is not None
+        segments = jnp.asarray(segments, jnp.int32) if may_have_padding else jnp.ones(x.shape[:2], jnp.int32)
+        first_slots = cache["is_real"].sum(axis=1, dtype=jnp.int32)
+        is_real = jax.lax.dynamic_update_slice_in_dim(cache["is_real"], segments != 0, filled, 1)
+        order = padding.real_first(segments != 0)
+        if positions is not None:
+            positions = checks.int32("positions", positions, segments == 0)
+        x, positions, segments = padding.reordered((x, positions, segments), order)
+        options = padding.options_for_slots(options, order, is_real)
+        if positions is None:
+            kv_segments = _written(cache["keys"]["kv_segment_ids"], segments, first_slots)
+            positions = document_positions(segments, kv_segments, first_slots)
+
+        layer = self._layer(x, positions, segments)
+        call, carry = self._arguments(layer, cache["carry"])
+        if may_have_padding:
+            carry = padding.carry_of_real_tokens(self.encoding, self._params(), layer, cache["carry"], carry)
         of_tokens = {name: options.pop(name, None) for name in ("is_causal", "scale", "coordinates")}
-        new = _kept(call := cached.mapped(call | of_tokens))
+        call = cached.mapped(call | of_tokens | {"positions": positions})
+        new = _kept(call)
         held, given = (jax.tree.map(lambda x: (x.shape[2:], x.dtype.name), y) for y in (cache["keys"], new))
         require(
             held == given, f"give init_cache the dtype and axes of the calls: it has {held}, and this {given}"
         )
-        keys = jax.tree.map(
-            lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, filled, 1), cache["keys"], new
-        )
+        keys = jax.tree.map(lambda old, part: _written(old, part, first_slots), cache["keys"], new)
         implementation = options.pop("implementation", None)
-        out = cached.attention(call | options | keys | {"offset": filled}, implementation)
-        self.cache.set_value({"keys": keys, "carry": carry, "filled": filled + count})
-        return checks.guard(out)
+        out = cached.attention(call | options | keys | {"offset": first_slots}, implementation)
+        self.cache.set_value({"keys": keys, "carry": carry, "filled": filled + count, "is_real": is_real})
+        return checks.guard(padding.reordered(out, jnp.argsort(order, axis=1)))
 
     def _dropout(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> dict[str, Any]:
         deterministic = self.deterministic if deterministic is None else deterministic
@@ -225,10 +265,17 @@ def project(model: nnx.Module) -> None:
 
 
 def _for_each_token(name: str, values: Any, x: Array) -> Any:
+    if values is None:
+        return None
     values, (batch, length) = integers(name, values), x.shape[:2]
     fits = values.shape in ((batch, length), (1, length), (length,))
     require(fits, f"{name} must have shape {(batch, length)}, not {values.shape}")
     return values.reshape(-1, length).repeat(batch // (values.size // length), axis=0)
+
+
+def _written(cache: Array, new: Array, first_slots: Int[Array, "B"]) -> Array:
+    """The cache, with each row's new tokens from that row's first free slot on."""
+    return jax.vmap(jax.lax.dynamic_update_slice_in_dim, (0, 0, 0, None))(cache, new, first_slots, 0)
 
 
 def _kept(call: dict[str, Any]) -> dict[str, Any]:

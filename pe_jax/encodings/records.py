@@ -107,7 +107,7 @@ class Prepared(NamedTuple):
     Attributes:
         side: The queries' side values, by name. `score` gets them as `rows.side`.
         kv_side: The keys', which a cache keeps. `score` gets them as `cols.side`.
-        carry: Any arrays that the call on the following tokens needs.
+        carry: Any arrays that the call on the following tokens needs. Their first axis is the batch.
     """
 
     side: dict[str, Any]

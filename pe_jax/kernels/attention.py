@@ -62,7 +62,7 @@ def attention(
             acts only elsewhere, such as `Sinusoidal`, raises.
         params: What `encoding.init` returned.
         positions: The queries' positions. By default those in `kv_positions` where the queries stand, or
-            without those, offset plus index.
+            without those, offset plus index. With segments, they count from the start of each.
         kv_positions: The keys' positions. By default `positions` if T == S, else kv_offset plus index.
         coordinates: Where the queries stand on each axis, for an encoding such as `AxialRoPE`: integers or floats,
             [B, T, axes] or [T, axes]. By default those in `kv_coordinates` where the queries stand, or without

@@ -19,6 +19,7 @@ from pe_jax.kernels.attention import attention
 from pe_jax.kernels.call import MASKED
 
 _FLAX_GIVES = "q", "k", "v", "mask", "dropout_rate", "dropout_key", "return_lse"
+_PLACES = {"positions", "kv_positions", "segment_ids", "kv_segment_ids"}
 
 
 def attention_fn(
@@ -102,6 +103,8 @@ def attention_fn(
         checks = Checks()
         if q.shape[1] != k.shape[1] and "offset" not in options:
             call |= _alignment(q, k, call, has_places, checks)
+        if "mask" in call and not encoding.shift_invariant and not call.keys() & _PLACES:
+            _check_one_document(call["mask"], call.get("offset", 0), checks)
         keep = None
         if dropout_rate and not deterministic:
             require(0 < dropout_rate < 1, f"dropout_rate must be in [0, 1), not {dropout_rate}")
@@ -173,6 +176,22 @@ def _alignment(q: Array, k: Array, call: dict[str, Any], has_places: bool, check
         "zeros follow it. Use pe.nnx.Attention, or give attention_fn an offset",
     )
     return {"offset": jnp.maximum(index, 0) + call.get("kv_offset", 0)}
+
+
+def _check_one_document(mask: Bool[Array, "#B #H #T #S"], offset: Any, checks: Checks) -> None:
+    """Refuses a mask that shows padding or packing, in which an index is not a token's place in its document.
+
+    In a whole pass, that is a later query whose first key is itself. In decoding, it is any hidden first key.
+    """
+    first_key = mask.argmax(axis=3)
+    is_cut = first_key > 0
+    if mask.shape[2] > 1:
+        is_cut &= first_key == jnp.reshape(offset, (-1, 1, 1)) + jnp.arange(mask.shape[2])[None, None]
+    checks.require(
+        ~is_cut,
+        "this encoding counts positions from each document's start, and the mask hides the start of a row: "
+        "give attention_fn segment_ids or positions (kv_positions in decoding), or use pe.nnx.Attention",
+    )
 
 
 def _as_flax(

@@ -25,7 +25,7 @@ class Options:
     scale: float
     num_heads: int  # query heads in the whole model; a shard may hold fewer
     shift: int | None  # the value of `Operands.shift`, if it is one known number
-    consecutive: bool  # whether every lag is known to be shift + row index - column index
+    consecutive: bool  # whether every lag within a segment is known to be shift + row index - column index
     return_lse: bool
     interpret: bool
     soft_cap: float | None = None

@@ -112,7 +112,7 @@ def example(encoding: Encoding, case: Case) -> tuple[dict[str, Any], dict[str, A
 
     options: dict[str, Any] = {"encoding": encoding, "is_causal": case.is_causal, "window": case.window}
     options["return_lse"] = case.return_lse
-    if case.scattered:
+    if case.scattered or (case.packed and case.offsets and not encoding.shift_invariant):
         options["positions"], options["kv_positions"] = sides(positions, positions)
     if case.axes:
         places = rng.uniform(0, 30, (batch, total, case.axes))

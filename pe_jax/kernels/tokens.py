@@ -37,6 +37,7 @@ class Layout:
         self._is_placed, surplus = offset is not None, max(lengths[1] - lengths[0], 0)
         kv_offset = 0 if kv_offset is None else kv_offset
         kv_start = self._integers("kv_offset", kv_offset, (batch,))
+        self._kv_offset = integers("kv_offset", kv_offset)
         self.shift: int | None
         if offset is None:
             self.shift, start = surplus, kv_start + surplus
@@ -73,6 +74,22 @@ class Layout:
 
         rows, cols = map(side, given, ids, self._starts, self._shapes)
         return rows, cols
+
+    def within_documents(self, rows: Places, cols: Places) -> tuple[Places, Places]:
+        """The same places, with positions that count from the first key of each token's segment."""
+        if rows.segments is None or cols.segments is None:
+            return rows, cols
+        self._checks.require(
+            self._kv_offset == 0,
+            "this encoding counts positions from each document's start, which may lie before kv_offset: "
+            "pass positions and kv_positions beside segment_ids",
+        )
+        kv_positions = document_positions(cols.segments)
+        if self.shift == 0 and rows.segments.shape == cols.segments.shape:
+            positions = document_positions(rows.segments)
+        else:
+            positions = document_positions(rows.segments, cols.segments, self.shifts)
+        return Places(positions, rows.segments), Places(kv_positions, cols.segments)
 
     def columns(self, name: str, places: Any, segments: Array | None) -> Int[Array, "B T"] | None:
         """For each query, how many keys stand before its entry in `places`, which may be one number for all."""
@@ -124,6 +141,31 @@ class Layout:
         return jnp.take_along_axis(
             x, self.shifts[:, None] + jnp.arange(length, dtype=jnp.int32)[None], axis=1
         )
+
+
+def document_positions(
+    segments: Int[Array, "B T"],
+    kv_segments: Int[Array, "B S"] | None = None,
+    offset: Int[Array, "B"] | None = None,
+) -> Int[Array, "B T"]:
+    """How many places each token stands after the first key of its segment. Padding gets 0.
+
+    The first token stands at `offset` among the keys. By default the tokens are the keys.
+
+    >>> document_positions(jnp.array([[0, 7, 7, 7, 2, 2, 0]])).tolist()
+    [[0, 0, 1, 2, 0, 1, 0]]
+    """
+    kv_segments = segments if kv_segments is None else kv_segments
+    places = jax.lax.broadcasted_iota(jnp.int32, segments.shape, 1)
+    if offset is not None:
+        places += offset[:, None]
+    if segments.shape[1] == 1:  # a step of decoding, which a sort would slow down
+        starts = jnp.argmax(kv_segments == segments, axis=1, keepdims=True)
+    else:
+        order = jnp.argsort(kv_segments, axis=1, stable=True)
+        ranks = jax.vmap(jnp.searchsorted)(jnp.take_along_axis(kv_segments, order, axis=1), segments)
+        starts = jnp.take_along_axis(order, ranks, axis=1, mode="clip")
+    return jnp.where(segments != 0, jnp.maximum(places - starts.astype(jnp.int32), 0), 0)
 
 
 def known(x: Any) -> np.ndarray | None:
