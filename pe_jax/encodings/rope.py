@@ -79,6 +79,19 @@ class RoPE(Encoding):
     def key(self, params: Params, k: Array, positions: Array, context: Context) -> Array:
         return self._rotate(k, positions)
 
+    def _angles_by_channel(self, width: int) -> Float[np.ndarray, "width"]:
+        """Each channel's angle at position 1. A pair's first gets the negative, so both are x cos + partner sin."""
+        rotated = int(width * self.fraction)
+        frequencies = (self.scaling.frequencies if self.scaling else angles.geometric)(
+            self.base, rotated // 2
+        )
+        sign = -1 if self.layout == "half_swapped" else 1
+        pairs = np.stack([-frequencies, frequencies], axis=1 if self.layout == "interleaved" else 0)
+        return np.pad(sign * pairs.ravel(), (0, width - rotated))
+
+    def _cos_sin(self, positions: Int[Array, "*N"], width: int) -> tuple[Array, Array]:
+        return angles.cos_sin(positions, self._angles_by_channel(width))
+
     def _rotate(self, x: Float[Array, "*N D"], positions: Int[Array, "*#N"]) -> Float[Array, "*N D"]:
         width = x.shape[-1]
         rotated = int(width * self.fraction)
@@ -86,15 +99,9 @@ class RoPE(Encoding):
             rotated > 0 and rotated % 2 == 0,
             f"RoPE rotates pairs of channels, but a fraction of {self.fraction} of {width} is {rotated}",
         )
-        frequencies = (self.scaling.frequencies if self.scaling else angles.geometric)(
-            self.base, rotated // 2
-        )
-
-        # A pair's first channel gets the negative angle, which makes both channels x cos + partner sin.
-        in_halves, sign = self.layout != "interleaved", -1 if self.layout == "half_swapped" else 1
+        in_halves = self.layout != "interleaved"
         gap = rotated // 2 if in_halves else 1
-        signed = sign * np.stack([-frequencies, frequencies], axis=0 if in_halves else 1).ravel()
-        cos, sin = angles.cos_sin(positions, np.pad(signed, (0, width - rotated)))
+        cos, sin = self._cos_sin(positions, width)
         if self.scaling and self.scaling.amplitude != 1:
             gain = np.where(np.arange(width) < rotated, self.scaling.amplitude, 1).astype(np.float32)
             cos, sin = (table * gain.reshape(*[1] * positions.ndim, width) for table in (cos, sin))

@@ -162,10 +162,20 @@ def document_positions(
     if segments.shape[1] == 1:  # a step of decoding, which a sort would slow down
         starts = jnp.argmax(kv_segments == segments, axis=1, keepdims=True)
     else:
-        order = jnp.argsort(kv_segments, axis=1, stable=True)
-        ranks = jax.vmap(jnp.searchsorted)(jnp.take_along_axis(kv_segments, order, axis=1), segments)
-        starts = jnp.take_along_axis(order, ranks, axis=1, mode="clip")
+        search = _first_places
+        if explicit_axes := jax.sharding.get_abstract_mesh().explicit_axes:  # over which JAX will not sort
+            search = jax.sharding.auto_axes(
+                search, axes=explicit_axes, out_sharding=jax.typeof(segments).sharding.spec
+            )
+        starts = search(segments, kv_segments)
     return jnp.where(segments != 0, jnp.maximum(places - starts.astype(jnp.int32), 0), 0)
+
+
+def _first_places(values: Int[Array, "B T"], among: Int[Array, "B S"]) -> Int[Array, "B T"]:
+    """Where each value first stands in its row of `among`. One that is not there gets any place."""
+    order = jnp.argsort(among, axis=1, stable=True)
+    ranks = jax.vmap(jnp.searchsorted)(jnp.take_along_axis(among, order, axis=1), values)
+    return jnp.take_along_axis(order, ranks, axis=1, mode="clip")
 
 
 def known(x: Any) -> np.ndarray | None:

@@ -1,16 +1,20 @@
 """Reading a prompt in chunks through a cache, and then choosing tokens one at a time."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from pe_jax.data import per_token
 from pe_jax.data.tokenizers import Tokens
+from pe_jax.encodings import growth
 from pe_jax.encodings.limits import LONGEST
 from pe_jax.errors import require
 from pe_jax.kernels.sharded import BATCH
@@ -18,6 +22,7 @@ from pe_jax.models import cpu, sharding
 from pe_jax.models.blocks import Hidden
 from pe_jax.models.cache import LayerCache
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.pattern import LayerKind
 from pe_jax.models.token_info import TokenInfo
 from pe_jax.models.transformer import Transformer, run_stacks
 
@@ -71,12 +76,17 @@ class Reader:
         self.stages = [jax.tree.flatten(stacks) for stacks in cpu.stages(list(body.stacks))]
         self.caches = [empty_caches(body, batch, capacity, len(self.stages)) for _ in self.stages]
         self.filled, self.lengths = 0, np.zeros(batch, np.int32)
+        self.has_ended = np.zeros(batch, bool)
 
     def read(self, tokens: Int[np.ndarray, "B T"], is_real: Bool[np.ndarray, "B T"] | None = None) -> Hidden:
-        """The final states of the next tokens. Padding, where `is_real` is false, may only open a row."""
+        """The final states of the next tokens. Padding, where `is_real` is false, may open or end a row."""
         is_real = np.ones(tokens.shape, bool) if is_real is None else is_real
         lengths = self.lengths[:, None] + np.cumsum(is_real, axis=1, dtype=np.int32)
-        require((is_real | (lengths == 0)).all(), "padding must come before a row's first token")
+        is_ending = ~is_real & (lengths > 0)
+        has_ended = self.has_ended[:, None] | np.logical_or.accumulate(is_ending, axis=1)
+        require(
+            not (is_real & has_ended).any(), "padding must come before a row's first token or after its last"
+        )
         filled = self.filled + tokens.shape[1]
         require(filled <= self.capacity, f"the cache holds {self.capacity} tokens, and this makes {filled}")
         self.body.check_length(int(lengths.max()))
@@ -85,7 +95,7 @@ class Reader:
         layout = self.body.config, self.body.pattern, self.stages[0][1]
         for number, (arrays, _) in enumerate(self.stages):
             x, self.caches[number] = run_stage(layout, arrays, self.caches[number], x, facts, number)
-        self.filled, self.lengths = filled, lengths[:, -1]
+        self.filled, self.lengths, self.has_ended = filled, lengths[:, -1], has_ended[:, -1]
         return _leave(self.body.norm, x)
 
 
@@ -111,7 +121,8 @@ def generate(
 ) -> list[list[int]]:
     """Up to `steps` new tokens after each prompt, on the active mesh.
 
-    An encoding that depends on the total length is fixed for the longest prompt with all of its steps.
+    A row's tokens depend neither on `steps` nor on the other prompts. Where an encoding depends on the total length,
+    `growth` says which form of it serves a row, and the row is read again whenever that changes.
 
     Args:
         stop_tokens: Each ends a row, and is left out of it.
@@ -127,39 +138,103 @@ def generate(
         f"a prompt has a token outside the vocabulary of {model.vocab_size}",
     )
     check_size(len(prompts), (longest := max(map(len, prompts))) + steps)
-    model = model.at_length(total := longest + steps - 1)
+    total = longest + steps - 1
+    limit = model.at_length(total).body.max_length or total
     require(
-        total <= (limit := model.body.max_length or total),
+        total <= limit,
         f"a prompt of {longest} tokens and {steps} new ones need {total} positions; the encoding holds {limit}",
     )
 
-    # Prompts are padded on the left, so that all rows write to the same slots and every chunk has one shape.
+    results: list[list[int]] = [[] for _ in prompts]
+
+    def add_token(row: int, token: int) -> bool:
+        """Gives whether the row goes on."""
+        if token in stop_tokens:
+            return False
+        results[row].append(token)
+        return not watch(row, results[row]) and len(results[row]) < steps
+
+    unfinished = list(range(len(prompts)))
+    while unfinished:
+        batches = collections.defaultdict(list)
+        for row in unfinished:
+            text = np.array([*prompts[row], *results[row]], np.int32)
+            stage = _stage(model, len(prompts[row]), len(text), total)
+            batches[stage].append(_Row(row, text, len(results[row]), steps - len(results[row])))
+        unfinished = []
+        for (pattern, holds_until), rows in batches.items():
+            staged = nnx.clone(model)
+            staged.body.pattern = pattern
+            unfinished += _continue_rows(staged, rows, sampling, seed, chunk, add_token, holds_until)
+    return results
+
+
+class _Row(NamedTuple):
+    number: int  # among the prompts
+    text: Tokens  # its prompt, and the tokens that were chosen so far
+    steps_done: int
+    steps_left: int
+
+
+def _stage(
+    model: LanguageModel, prompt_length: int, length: int, total: int
+) -> tuple[tuple[LayerKind, ...], int]:
+    """The layers that serve a row which has `length` tokens so far, and the greatest length that they serve."""
+    stages = [growth.stage(kind.encoding, prompt_length, length, total) for kind in model.body.pattern]
+    kinds = zip(model.body.pattern, stages, strict=True)
+    pattern = tuple(kind._replace(encoding=stage.encoding) for kind, stage in kinds)
+    return pattern, min(stage.holds_until for stage in stages)
+
+
+def _continue_rows(
+    model: LanguageModel,
+    rows: list[_Row],
+    sampling: Sampling,
+    seed: int,
+    chunk: int,
+    add_token: Callable[[int, int], bool],
+    holds_until: int,
+) -> list[int]:
+    """Adds tokens to each row until it ends or is longer than `holds_until`. Gives the numbers of the latter."""
+    steps = max(min(row.steps_left, holds_until - len(row.text) + 1) for row in rows)
+    reader, hidden = _read_texts(model, [row.text for row in rows], steps - 1, chunk)
+    spare_rows = 0, len(hidden) - len(rows)
+    numbers = np.pad(np.array([row.number for row in rows], np.int32), spare_rows)
+    steps_done = np.pad(np.array([row.steps_done for row in rows], np.int32), spare_rows)
+
+    is_open, outgrown = np.arange(len(hidden)) < len(rows), []
+    for step in range(steps):
+        following = np.asarray(next_tokens(model, hidden, sampling, seed, steps_done + step, numbers))
+        chosen = per_token.ids(following[:, 0])
+        for place in np.flatnonzero(is_open):
+            row = rows[place]
+            is_open[place] = add_token(row.number, int(chosen[place]))
+            if is_open[place] and len(row.text) + step >= holds_until:
+                is_open[place] = False
+                outgrown.append(row.number)
+        if not is_open.any():
+            break
+        hidden = reader.read(following, is_open[:, None])
+    return outgrown
+
+
+def _read_texts(model: LanguageModel, texts: list[Tokens], room: int, chunk: int) -> tuple[Reader, Hidden]:
+    """A reader that has read the texts and has `room` for more tokens, and the states of its last chunk.
+
+    Texts are padded on the left, so that all rows write to the same slots and every chunk has one shape.
+    """
+    longest = max(map(len, texts))
     chunks = -(-longest // chunk)
-    width, batch = longest + -longest % chunks, len(prompts) + -len(prompts) % sharding.ways(*BATCH)
+    width, batch = longest + -longest % chunks, len(texts) + -len(texts) % sharding.ways(*BATCH)
     padded = np.full((batch, width), -1, np.int32)
-    for row, prompt in enumerate(prompts):
-        padded[row, width - len(prompt) :] = prompt
-    reader = Reader(model.body, batch, width + steps - 1)
-    tokens, is_real = (
-        np.asarray(_inputs(model, np.maximum(padded, 0), (padded >= 0).astype(np.int32))),
-        padded >= 0,
-    )
+    for row, text in enumerate(texts):
+        padded[row, width - len(text) :] = text
+    is_real = padded >= 0
+    tokens = np.asarray(_inputs(model, np.maximum(padded, 0), is_real.astype(np.int32)))
+    reader = Reader(model.body, batch, width + room)
     for part in np.split(np.arange(width), chunks):
         hidden = reader.read(tokens[:, part], is_real[:, part])
-
-    results: list[list[int]] = [[] for _ in prompts]
-    unfinished = list(range(len(prompts)))
-    for step in range(steps):
-        following = np.asarray(next_tokens(model, hidden, sampling, seed, step))
-        chosen = per_token.ids(following[:, 0])
-        unfinished = [row for row in unfinished if chosen[row] not in stop_tokens]
-        for row in unfinished:
-            results[row].append(int(chosen[row]))
-        unfinished = [row for row in unfinished if not watch(row, results[row])]
-        if not unfinished or step == steps - 1:
-            break
-        hidden = reader.read(following)
-    return results
+    return reader, hidden
 
 
 @jax.jit(static_argnums=(1, 2, 3))
@@ -209,8 +284,20 @@ def _laid_out(cache: LayerCache) -> LayerCache:
 
 
 @jax.jit(static_argnums=2)
-def next_tokens(model: LanguageModel, hidden: Hidden, sampling: Sampling, seed: int, step: int) -> Array:
-    key = jax.random.fold_in(jax.random.key(seed), step)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(hidden)))
+def next_tokens(
+    model: LanguageModel,
+    hidden: Hidden,
+    sampling: Sampling,
+    seed: int,
+    steps: Int[np.ndarray, "B"] | int,
+    rows: Int[np.ndarray, "B"] | None = None,
+) -> Array:
+    """A row's random key follows from its step and its number, which by default is its place in the batch."""
+
+    def key_for(step: Array, row: Array) -> PRNGKeyArray:
+        return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), step), row)
+
+    numbers = jnp.arange(len(hidden)) if rows is None else rows
+    keys = jax.vmap(key_for)(jnp.broadcast_to(steps, len(hidden)), numbers)
     chosen = jax.vmap(sampling.choose)(model.logits(hidden[:, -1:])[:, 0], keys)
     return sharding.constrain(model.following(hidden[:, -1:], chosen[:, None]), "everywhere")

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -64,7 +66,7 @@ def test_nothing_is_clamped():
     with pytest.raises(UserError, match="position 8 is past the end"):
         reader.read(TOKENS[:, :9])
     with pytest.raises(UserError, match="padding must come before"):
-        reader.read(TOKENS[:, :2], np.array([[True, False]] * 2))
+        reader.read(TOKENS[:, :3], np.array([[True, False, True]] * 2))
 
 
 def test_greedy_decoding_matches_whole_passes_and_stops_each_row_on_its_own():
@@ -77,6 +79,34 @@ def test_greedy_decoding_matches_whole_passes_and_stops_each_row_on_its_own():
         first[:1],
         second[:2],
     ]
+
+
+def doubling(model, prompt, steps, original_length):
+    """Greedy tokens from whole passes, each fixed for the first of L, 2L, 4L and so on that holds the text."""
+    tokens = list(prompt)
+    for _ in range(steps):
+        length = min(n for n in original_length * 2 ** np.arange(5) if n >= len(tokens))
+        padded = np.pad(tokens, (0, length - len(tokens)))
+        tokens.append(
+            int(toys.logits(model.at_length(int(length)), padded[None])[0, len(tokens) - 1].argmax())
+        )
+    return tokens[len(prompt) :]
+
+
+def test_a_scaling_with_no_factor_follows_each_rows_own_length():
+    model = toys.model(encoding="rope(base=20, scaling=yarn(original_length=4))+drope(original_length=4)")
+    prompts = [TOKENS[0, :3], TOKENS[1, :6]]
+    expected = [doubling(model, prompt, 5, original_length=4) for prompt in prompts]
+    assert generate(model, prompts, 5) == expected
+    assert generate(model, prompts[:1], 2) == [expected[0][:2]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("encoding", [SCALED, "rope(scaling=linear(original_length=4))"])
+def test_samples_depend_neither_on_the_budget_nor_on_the_other_prompts(encoding):
+    sample = functools.partial(generate, toys.model(encoding=encoding, layers=2), sampling=Sampling(1.0))
+    beside_a_short_one = sample([TOKENS[0, :1], TOKENS[1, :3]], 12)[1]
+    assert sample([TOKENS[0], TOKENS[1, :3]], 4)[1] == beside_a_short_one[:4]
 
 
 def test_sampling_follows_the_seed_and_differs_by_row_and_step():

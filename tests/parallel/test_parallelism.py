@@ -109,6 +109,16 @@ def test_masks_and_logits_on_a_mesh_match_the_oracle_and_one_devices_dropout(nam
     mixes.check(*mixes.draw(names, lengths=(45, 45)), mesh=sharding.make_mesh(MESHES["mix"]))
 
 
+def test_positions_count_within_documents_on_explicit_axes():
+    q = np.random.default_rng(0).standard_normal((2, 32, 4, 8), np.float32)
+    segments, encoding = np.repeat(np.int32([[1, 2]] * 2), [10, 22], axis=1), pe.Streaming(window=4, sinks=2)
+    attend = jax.jit(lambda q, ids: pe.attention(q, q, q, encoding=encoding, is_causal=True, segment_ids=ids))
+    alone = attend(q[:, 10:], None)
+    with jax.set_mesh(jax.make_mesh((2, 2, 2), ("x", "y", "z"), (jax.sharding.AxisType.Explicit,) * 3)):
+        packed = attend(jax.device_put(q, jax.P("x", "y", "z")), jax.device_put(segments, jax.P("x", "y")))
+    np.testing.assert_allclose(np.asarray(packed)[:, 10:], alone, atol=1e-5)
+
+
 @pytest.mark.parametrize("style", ["explicit axes", "shard_map"])
 def test_attention_in_someone_elses_sharded_code(style):
     q = np.random.default_rng(0).standard_normal((2, 600, 4, 8), np.float32)
