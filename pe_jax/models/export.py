@@ -11,7 +11,7 @@ import numpy as np
 
 from pe_jax.encodings import parse
 from pe_jax.errors import UserError, require
-from pe_jax.models import weights
+from pe_jax.models import precision, weights
 from pe_jax.models.base import Model
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.families import FAMILIES, places, rotary
@@ -99,7 +99,8 @@ def tensors(model: Model, family: Family, dtype: str) -> Iterator[tuple[str, np.
         for part, place in own:
             if not part.is_bias or (part.name, part.layer) in ours:
                 view, count = place.view(tensor), len(place.rows)
-                view[place.rows] = rows(ours[part.name, part.layer])[:count].reshape(count, *view.shape[1:])
+                values = precision.cast(rows(ours[part.name, part.layer])[:count], tensor.dtype, name)
+                view[place.rows] = values.reshape(count, *view.shape[1:])
         yield name, tensor
 
 

@@ -6,7 +6,9 @@ from typing import NamedTuple, TypeVar
 from pe_jax import values
 from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
-from pe_jax.encodings.compose import Compose
+from pe_jax.encodings.compose import Compose, walk
+from pe_jax.encodings.rope import RoPE, with_scaling
+from pe_jax.encodings.scalings import Scaling
 from pe_jax.errors import require
 from pe_jax.kernels.tokens import FARTHEST
 
@@ -68,6 +70,26 @@ def entries(line: str) -> list[Entry]:
 def period(items: tuple[T, ...]) -> tuple[T, ...]:
     """The shortest run that `items` repeats."""
     return next(items[:n] for n in range(1, len(items) + 1) if items[:n] * (len(items) // n) == items)
+
+
+def scaled(pattern: tuple[LayerKind, ...], scaling: Scaling) -> tuple[LayerKind, ...]:
+    """The layers with this scaling in the RoPE of the global layers, and wherever else that RoPE is used.
+
+    Windowed layers that have a RoPE of their own, as Gemma 3's do, keep it: a longer text gives them no longer lag.
+    If no global layer has a RoPE, the scaling is for those of the windowed layers.
+    """
+
+    def ropes(kind: LayerKind) -> set[Encoding]:
+        return {part for part, _ in walk(kind.encoding) if isinstance(part, RoPE)}
+
+    global_ropes = {rope for kind in pattern if kind.window is None for rope in ropes(kind)}
+
+    def with_new_scaling(kind: LayerKind) -> LayerKind:
+        if global_ropes and ropes(kind).isdisjoint(global_ropes):
+            return kind
+        return kind._replace(encoding=with_scaling(kind.encoding, scaling))
+
+    return tuple(map(with_new_scaling, pattern))
 
 
 def _entry(text: str) -> Entry:

@@ -95,7 +95,8 @@ class PublicModel:
                 target = shard[part.at].T if part.order < 0 else shard[part.at]
                 rows, *others = index[len(part.at) :][:: part.order]
                 for span, piece in self._tensors.pieces(place._replace(rows=place.rows[rows])):
-                    target[span] = piece.reshape(len(piece), *part.shape[:: part.order][1:])[:, *others]
+                    stored = piece.reshape(len(piece), *part.shape[:: part.order][1:])[:, *others]
+                    target[span] = precision.cast(stored, like.dtype, place.tensor)
         return shard
 
     @functools.cached_property

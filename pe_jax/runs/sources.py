@@ -16,11 +16,11 @@ from pe_jax.data import dataset, parsers, prepare, tagging, tokenizers
 from pe_jax.data.dataset import Dataset, Split
 from pe_jax.data.prints import Prints
 from pe_jax.data.tokenizers import Tokenizer, Tokens
-from pe_jax.encodings import parse, rope
+from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
 from pe_jax.errors import UserError, require, require_choice
 from pe_jax.evaluation.loaded import LoadedModel
-from pe_jax.models import precision, public, sharding, weights
+from pe_jax.models import pattern, precision, public, sharding, weights
 from pe_jax.models.config import DTYPES
 from pe_jax.models.language import LanguageModel
 from pe_jax.models.tagged import MODES, TaggedDecoder
@@ -329,9 +329,7 @@ class Scaled(_Variant):
             if isinstance(change, Encoding):
                 each.add_to_global_layers(change)
             elif change is not None:
-                each.pattern = tuple(
-                    kind._replace(encoding=rope.with_scaling(kind.encoding, change)) for kind in each.pattern
-                )
+                each.pattern = pattern.scaled(each.pattern, change)
         return model
 
 

@@ -55,6 +55,44 @@ def test_a_family_matches_transformers_and_exports_its_own_tensors(tmp_path, nam
     assert {k: x.tobytes() for k, x in before.items()} == {k: x.tobytes() for k, x in after.items()}
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "config",
+    [
+        CONFIGS["phi3"],
+        CONFIGS["arcee"]
+        | {"max_position_embeddings": 8, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
+    ],
+    ids=["longrope", "dynamic"],
+)
+def test_generation_follows_transformers_across_the_original_length(tmp_path, config):
+    """In transformers each prompt is alone, on a new model: it takes a batch's longest length, and remembers it."""
+    torch, prompts = pytest.importorskip("torch"), [TOKENS[0, :3], TOKENS[1, :7], TOKENS[0, 5:16]]
+    options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None}
+    expected = [theirs(config).generate(torch.tensor(x[None]), **options)[0, -12:].tolist() for x in prompts]
+    theirs(config).save_pretrained(tmp_path)
+    assert generate(load(tmp_path), prompts, 12) == expected
+    assert generate(load(tmp_path), prompts[:1], 4) == [expected[0][:4]]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "is_scaled"),
+    [
+        ("gemma3_text", {}, [False, True, False]),
+        ("gemma3_text", {"rope_local_base_freq": 50.0, "rope_scaling": None}, [True] * 3),
+        pytest.param("gemma2", {}, [True] * 2, marks=pytest.mark.slow),
+        pytest.param("mistral", {}, [True] * 2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_scaling_spares_windowed_layers_with_their_own_rope_and_exports(tmp_path, name, change, is_scaled):
+    run = pe.runs.load(hugging_face.write(tmp_path / "in", name, **change), scaling="yarn(factor=4)")
+    assert [encoding.scaling is not None for encoding in run.encodings] == is_scaled
+    out = run.export(tmp_path / "out")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(out, attn_implementation="eager")
+    assert exported.config.model_type == name
+    np.testing.assert_allclose(their_logits(exported), run.logits(TOKENS), atol=1e-4, rtol=0)
+
+
 # A mistake in one of these would fail the test above.
 SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
 SIZES += "num_key_value_heads", "head_dim", "n_embd", "n_head", "n_layer", "n_inner"

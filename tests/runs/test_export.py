@@ -15,6 +15,7 @@ from pe_jax.data.tokenizers.base import PROBE
 from pe_jax.errors import UserError
 from pe_jax.runs import Trained, export, sources
 from tests import hugging_face, toys
+from tests import test_padding_and_packing as rows
 from tests.hugging_face import TOKENS
 from tests.processes import ROOT, no_room
 
@@ -121,6 +122,48 @@ def test_an_export_onto_a_full_disk_says_so_and_can_be_tried_again(tmp_path):
     assert isinstance(raised.value.__cause__.__cause__, pytest.importorskip("safetensors").SafetensorError)
     assert not list(tmp_path.iterdir())
     assert (exported(folder, model) / "model.safetensors").exists()
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("options", [MODELS[-2][1], MODELS[-1][1]], ids=["pope+nope", "pope+alibi+rope"])
+def test_in_our_modelling_file_a_document_gives_the_same_wherever_it_stands(tmp_path, options):
+    torch = pytest.importorskip("torch")
+    from pe_jax.models.families.modeling_pe_jax import PeJaxForCausalLM
+
+    theirs = PeJaxForCausalLM.from_pretrained(exported(tmp_path, toys.model(**options))).requires_grad_(False)
+    document, arrangements = TOKENS[0, : rows.LENGTH], rows.PADDED + rows.PACKED + rows.INTERRUPTED
+    tokens, segments = rows.arranged(np.random.default_rng(0), document, arrangements)
+    counts = [np.cumsum(segments == number, axis=1) - 1 for number in (1, 2, 3)]
+    positions = np.choose(segments, [1, *counts])  # as `generate` does, padding gets position 1
+    ids, mask, places = (torch.tensor(x).long() for x in (tokens, segments != 0, positions))
+
+    whole, cache, parts = theirs(ids, mask, places).logits, None, []
+    for part in rows.chunks(rows.WIDTH):
+        output = theirs(ids[:, part], mask[:, : part.stop], places[:, part], cache)
+        cache, parts = output.cache, [*parts, output.logits]
+    alone = theirs(torch.tensor(document[None])).logits
+    for logits in (whole, torch.cat(parts, 1)):
+        found = logits[segments == 2].reshape(len(tokens), rows.LENGTH, -1)
+        np.testing.assert_allclose(found, alone.expand_as(found), atol=1e-4, equal_nan=False)
+    with pytest.raises(ValueError, match="only by position_ids"):
+        theirs(ids, torch.tensor(segments))
+
+
+def test_a_cast_that_overflows_is_refused(tmp_path):
+    model = toys.model()
+    model.body.norm.scale[...] = model.body.norm.scale[...].at[3].set(-7e4)
+    with pytest.raises(
+        UserError, match=r"model.norm.weight reaches 7e\+04, and float16 holds at most 6.55e\+04"
+    ):
+        exported(tmp_path / "half", model, dtype="float16")
+    assert not list(tmp_path.rglob("*.*"))
+    exported(tmp_path / "wide", model, dtype="bfloat16")
+
+    model.body.norm.scale[...] = model.body.norm.scale[...].at[3].set(np.finfo(np.float32).max)
+    with pytest.raises(UserError, match="bfloat16 holds at most"):
+        Toy(model).in_dtype("bfloat16").load()
+    with pytest.raises(UserError, match="bfloat16 holds at most"):
+        pe.runs.load(exported(tmp_path / "whole", model), dtype="bfloat16")
 
 
 def test_an_export_with_our_own_file_opens_again(tmp_path, monkeypatch):

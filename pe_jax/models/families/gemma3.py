@@ -29,11 +29,12 @@ class Gemma3(Gemma2):
     def write(cls, ours: Ours) -> dict[str, Any]:
         whole = rotary.first(kind for kind in ours.layers if not kind.window)
         local = rotary.first(kind for kind in ours.layers if kind.window)
-        return (
-            super().write(ours)
-            | {"rope_scaling": None, "rope_local_base_freq": local.base}
-            | rotary.settings(whole, ours.model.length)
-        )
+        settings = super().write(ours) | {"rope_scaling": None, "rope_local_base_freq": local.base}
+        settings |= rotary.settings(whole, ours.model.length)
+        if local.scaling is not None:  # for which the old keys have no place
+            windowed = rotary.settings(local, ours.model.length)["rope_scaling"] | {"rope_theta": local.base}
+            settings["rope_parameters"] = {GLOBAL: {"rope_type": "default"}, LOCAL: windowed}
+        return settings
 
     def rope(self, layer_type: str = GLOBAL) -> RoPE:
         """The old keys fill in what `rope_parameters` lacks, and `rope_scaling` reaches only global layers."""

@@ -56,8 +56,8 @@ class Attention(nn.Module):
         )
         self.phase = nn.Parameter(torch.zeros(heads, self.head_dim)) if self.layer.get("phase") else None
 
-    def forward(self, x, positions, is_real, cache):
-        """`positions` and `is_real` are [batch, keys]: those of the cached tokens, and then those of `x`."""
+    def forward(self, x, positions, documents, cache):
+        """`positions` and `documents` are [batch, keys]: those of the cached tokens, and then those of `x`."""
         q, k, v = (
             linear(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
             for linear in (self.q_proj, self.k_proj, self.v_proj)
@@ -75,7 +75,7 @@ class Attention(nn.Module):
                     q[:, :, start - before : stop - before],
                     k[:, :, :stop],
                     v[:, :, :stop],
-                    self.bias(positions[:, :stop], is_real[:, :stop], rows).to(q.dtype),
+                    self.bias(positions[:, :stop], documents[:, :stop], rows).to(q.dtype),
                     scale=self.head_dim**-0.5,
                     enable_gqa=True,
                 )
@@ -98,11 +98,11 @@ class Attention(nn.Module):
         cos, sin = amplitude * angles.cos(), amplitude * angles.sin()
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
 
-    def bias(self, positions, is_real, rows):
-        """What is added to the logits of the queries at `rows`. Padding sees itself, so that no row is empty."""
+    def bias(self, positions, documents, rows):
+        """What is added to the logits of the queries at `rows`. Each sees itself, so that no row is empty."""
         index = torch.arange(positions.shape[1], device=positions.device)
         lags = (positions[:, rows, None] - positions[:, None])[:, None]
-        is_seen = (index[rows, None] >= index) & is_real[:, None, None]
+        is_seen = (index[rows, None] >= index) & (documents[:, rows, None] == documents[:, None])[:, None]
         if self.layer["window"]:
             is_seen = is_seen & (lags < self.layer["window"])
         slopes = torch.tensor(self.layer.get("slopes", [0.0]), dtype=torch.float32, device=lags.device)
@@ -130,8 +130,8 @@ class Block(nn.Module):
         self.input_layernorm, self.self_attn = Norm(config, config.hidden_size), Attention(config, number)
         self.post_attention_layernorm, self.mlp = Norm(config, config.hidden_size), MLP(config)
 
-    def forward(self, x, positions, is_real, cache):
-        x = x + self.self_attn(self.input_layernorm(x), positions, is_real, cache)
+    def forward(self, x, positions, documents, cache):
+        x = x + self.self_attn(self.input_layernorm(x), positions, documents, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -143,8 +143,31 @@ class Body(nn.Module):
         self.norm = Norm(config, config.hidden_size)
 
 
+def positions_and_documents(is_real, position_ids, before):
+    """For the `before` cached tokens and the new ones. Documents are numbered from 1, and padding has 0.
+
+    A document starts wherever a position is no greater than that of the last real token.
+    """
+    counted = is_real.cumsum(1) - 1
+    if position_ids is None:
+        return counted, is_real.long()
+
+    # The cached tokens lead up to the first new one. Those that then fall below 0 are of earlier documents.
+    given = position_ids.expand(len(is_real), -1)
+    first_real = is_real[:, before:].long().argmax(1, keepdim=True)
+    cached = counted[:, :before] + (given - counted[:, before:]).gather(1, first_real)
+    positions = torch.cat([cached, given], 1)
+    is_real = torch.cat([is_real[:, :before] & (cached >= 0), is_real[:, before:]], 1)
+
+    index = torch.arange(is_real.shape[1], device=is_real.device)
+    last_real = torch.where(is_real, index, 0).cummax(1).values
+    previous = positions.gather(1, functional.pad(last_real[:, :-1], (1, 0)))
+    starts = is_real & (positions <= previous)
+    return positions, (1 + starts.cumsum(1)) * is_real
+
+
 class PeJaxForCausalLM(PreTrainedModel, GenerationMixin):
-    """A row holds one text, which may be padded on either side."""
+    """A row may be padded on either side. It holds several documents if its `position_ids` start again."""
 
     config_class = PeJaxConfig
     base_model_prefix = "model"
@@ -180,6 +203,10 @@ class PeJaxForCausalLM(PreTrainedModel, GenerationMixin):
             raise ValueError(
                 "this model gives no attention weights, and takes only a mask of [batch, tokens]"
             )
+        has_numbered_mask = attention_mask is not None and (attention_mask > 1).any()
+        has_boundaries = any(unused.get(name) is not None for name in ("cu_seq_lens_q", "seq_idx"))
+        if position_ids is None and (has_numbered_mask or has_boundaries):
+            raise ValueError("this model tells packed documents apart only by position_ids that start again")
         x = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = past_key_values if cache is None else cache
         if cache is None and (not self.training if use_cache is None else use_cache):
@@ -187,16 +214,11 @@ class PeJaxForCausalLM(PreTrainedModel, GenerationMixin):
         before = 0 if cache is None else cache.get_seq_length()
         if attention_mask is None:
             attention_mask = torch.ones(len(x), before + x.shape[1], dtype=torch.long, device=x.device)
-        positions = attention_mask.long().cumsum(1) - 1
-        if position_ids is not None:  # the cached tokens lead up to the first of them
-            given = position_ids.expand(len(x), -1)
-            positions = torch.cat(
-                [positions[:, :before] - positions[:, before, None] + given[:, :1], given], 1
-            )
+        positions, documents = positions_and_documents(attention_mask.bool(), position_ids, before)
 
         states = [x]
         for block in self.model.layers:
-            x = block(x, positions, attention_mask.bool(), cache)
+            x = block(x, positions, documents, cache)
             states += [x] if output_hidden_states else []
         states[-1] = x = self.model.norm(x)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
