@@ -38,6 +38,18 @@ def location(name: str | ModelSource) -> str:
     return name if isinstance(name, str) else os.fspath(name.folder or name.name)
 
 
+def _less_diverged(found: list[ModelSource]) -> list[ModelSource]:
+    """A sweep's runs, without those that diverged. A run that is named alone is taken as it is."""
+    if len(found) == 1:
+        return found
+    for source in found:
+        if source.diverged_at is not None:
+            log.warning("%s diverged at step %d, and is left out.", source.name, source.diverged_at)
+    kept = [source for source in found if source.diverged_at is None]
+    require(kept, "every run of the sweep diverged")
+    return kept
+
+
 @dataclasses.dataclass(frozen=True)
 class Runs:
     """Runs, sweeps and public models by name, with the options of an evaluation that pick among them."""
@@ -67,7 +79,7 @@ class Runs:
         found = [
             each
             for name in self.names
-            for each in (sources.find(name, **options) if isinstance(name, str) else [name])
+            for each in (_less_diverged(sources.find(name, **options)) if isinstance(name, str) else [name])
         ]
         for source in found:
             model = source.abstract_model()

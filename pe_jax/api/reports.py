@@ -11,20 +11,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from etils import epath
 
-from pe_jax import storage
+from pe_jax import objects, storage
 from pe_jax.api.models import Names, listed, location
 from pe_jax.config.sections import flatten, is_free_on_resume
 from pe_jax.errors import UserError, require
 from pe_jax.evaluation import EVALUATIONS, results
 from pe_jax.evaluation.base import Rows, digest
 from pe_jax.evaluation.report import files, formats, layout, naming
-from pe_jax.evaluation.report.groups import UNFINISHED, Member, Training
+from pe_jax.evaluation.report.groups import DIVERGED, UNFINISHED, Member, Training
 from pe_jax.evaluation.report.layout import Layout, Report
 from pe_jax.evaluation.report.tables import flags, in_words
 from pe_jax.models import public
 from pe_jax.runs import metrics, run
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.problems import Problems
+from pe_jax.training import optimizer
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +134,11 @@ def _stages(stored: run.Run, known: dict[str, str], notes: list[str]) -> Iterato
     now = stored.step or max(
         (row["step"] for row in curve), default=0
     )  # it may be copied without its weights
-    if now < steps:
+    if stored.diverged_at is not None:
+        notes.append(
+            f"{folder} diverged at step {stored.diverged_at}, so the means of its other seeds leave it out."
+        )
+    elif now < steps:
         notes.append(f"{folder} is unfinished, at step {now} of {steps}.")
     found, shown = results.distinct(_results(folder / run.RESULTS)), set()
     stages = [*stored.extensions, {"step": now, "steps": steps}]
@@ -142,7 +147,10 @@ def _stages(stored: run.Run, known: dict[str, str], notes: list[str]) -> Iterato
         step, own = stage["step"], [result for result in found if result.step == stage["step"]]
         if own or stage is stages[-1]:
             history = [f"extended at step {_progress(each)}" for each in stages[:number]]
-            history += [f"{UNFINISHED} {step}"] * (step < stage["steps"])
+            if stage is stages[-1] and stored.diverged_at is not None:
+                history.append(f"{DIVERGED} {stored.diverged_at}")
+            elif step < stage["steps"]:
+                history.append(f"{UNFINISHED} {step}")
             shown |= {result.question for result in own}
             then = dataclasses.replace(
                 training,
@@ -188,6 +196,9 @@ def _training(stored: run.Run, known: dict[str, str], descendants: tuple[str, ..
         for key, value in flatten(dataclasses.asdict(config)).items()
         if key in _OF_DATA or not (is_free_on_resume(key) or key == "seed" or key.startswith("data."))
     }
+    if objects.NAME.fullmatch(config.train.optimizer):  # which took the place of these keys
+        unread = {f"train.{name}" for name in optimizer.REPLACED} - {"train.optimizer"}
+        settings = {key: value for key, value in settings.items() if key not in unread}
     parent, its_seeds = _parent(config.init_from, known, descendants)
     return Training(
         settings | stored.code.by_content() | {"data": data, "init_from": parent},

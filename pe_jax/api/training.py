@@ -1,24 +1,28 @@
 """Training from Python: one run, or a sweep."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import optax
+from etils import epath
 
-from pe_jax import objects
+from pe_jax import hosts, objects, storage
 from pe_jax.config import loading
 from pe_jax.config.sections import Config, leaves
 from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
-from pe_jax.errors import require
-from pe_jax.runs import Trained, sources
+from pe_jax.errors import RunError, require
+from pe_jax.runs import Trained, sources, sweeps
 from pe_jax.tasks.own import Task
-from pe_jax.training.loop import Trainer
-from pe_jax.training.optimizer import require_unset
+from pe_jax.training.loop import Diverged, Trainer
+from pe_jax.training.optimizer import REPLACED, require_unset
 from pe_jax.training.trackers import OnMetrics
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -61,6 +65,8 @@ def sweep(
 ) -> list[Trained]:
     """Trains each run of a sweep in turn. All are checked before the first one trains.
 
+    If a run diverges, the others are still trained. A `RuntimeError` is then raised, whose `finished` has those.
+
     Args:
         config: As for `train`.
         settings: As for `train`. `sweep.KEY` lists the values of KEY, which may be objects too. `arms` maps
@@ -76,19 +82,52 @@ def sweep(
         runs = pe.sweep("lm_tiny", {"sweep.model.encoding": [pe.RoPE(), pe.PoPE()], "sweep.seed": [0, 1]})
         rows = pe.evaluate("length", runs, lengths=[128, 1024])
     """
-    return run_all(_experiment(config, settings, task, optimizer).runs, on_metrics)
+    experiment = _experiment(config, settings, task, optimizer)
+    return run_all(experiment.runs, on_metrics, folder=experiment.folder)
 
 
-def run_all(configs: Sequence[Config], on_metrics: OnMetrics | None = None) -> list[Trained]:
-    """All trainers are made first, so that a mistake in any shows before the first one trains."""
-    trainers = [
-        Trainer(config, objects.find(name) if objects.NAME.fullmatch(name) else None, on_metrics)
-        for config in configs
-        for name in [config.train.optimizer]
-    ]
-    for trainer in trainers:
-        trainer.train()
-    return [Trained(sources.one(x.run_dir, trust_code=True, objects=x.objects)) for x in configs]
+class RunsDiverged(RunError):
+    """Some runs of a sweep diverged. `finished` has the others."""
+
+    def __init__(self, message: str, finished: list[Trained]) -> None:
+        super().__init__(message)
+        self.finished = finished
+
+
+def run_all(
+    configs: Sequence[Config], on_metrics: OnMetrics | None = None, *, folder: epath.Path | None = None
+) -> list[Trained]:
+    """Trains each run. One that diverges does not stop the others: `RunsDiverged` is raised after the last.
+
+    All trainers are made first, so that a mistake in any shows before the first one trains. The sweep's `folder`
+    keeps the order of the runs.
+    """
+    trainers = [Trainer(config, _own_optimizer(config), on_metrics) for config in configs]
+    if folder is not None:
+        with hosts.together():
+            if hosts.is_leader():
+                sweeps.record_order(folder, [storage.path(config.run_dir) for config in configs])
+    finished, failures = [], []
+    for config, trainer in zip(configs, trainers, strict=True):
+        try:
+            trainer.train()
+        except Diverged as error:
+            if len(configs) == 1:
+                raise
+            log.error("In %s, %s. The sweep goes on.", config.run_dir, error)
+            failures.append(f"{config.run_dir} at step {error.step}")
+        else:
+            finished.append(Trained(sources.one(config.run_dir, trust_code=True, objects=config.objects)))
+    if failures:
+        raise RunsDiverged(
+            f"{len(failures)} of {len(configs)} runs diverged: {'; '.join(failures)}", finished
+        )
+    return finished
+
+
+def _own_optimizer(config: Config) -> optax.GradientTransformation | None:
+    name = config.train.optimizer
+    return objects.find(name) if objects.NAME.fullmatch(name) else None
 
 
 def _experiment(config: Any, settings: Any, task: Any, optimizer: Any) -> loading.Experiment:
@@ -108,7 +147,21 @@ def _experiment(config: Any, settings: Any, task: Any, optimizer: Any) -> loadin
             require(key not in given, f"{key} is given twice: in settings, and as an argument")
             given[key] = value
     overrides = {key: _plain(value, key) for key, value in given.items()}
-    return loading.experiment(config and os.fspath(config), overrides, resuming=True)
+    experiment = loading.experiment(config and os.fspath(config), overrides, resuming=True)
+    for run, varied in zip(experiment.runs, experiment.varied, strict=True):
+        if _own_optimizer(run) is not None:
+            _require_not_replaced(varied - {"train.optimizer"})
+    return experiment
+
+
+def _require_not_replaced(varied: set[str]) -> None:
+    """Runs that differ only in a key which their optimiser replaces would be one run under several names."""
+    replaced = sorted(varied & {f"train.{name}" for name in REPLACED})
+    require(
+        not replaced,
+        f"{', '.join(replaced)} cannot be swept, or set by an arm, where optimizer= replaces it: "
+        "give sweep.train.optimizer a list of transformations",
+    )
 
 
 def _plain(value: Any, key: str) -> Any:

@@ -90,7 +90,7 @@ COMMANDS = {
     "show": command(
         "draw what encodings do to the logits, and print what they cost; it needs no run",
         option("encodings", "such as rope, 'pope(base=5e5)' or my_pe.py:Damped", "ENCODING", nargs="+"),
-        option("--out", "a .png, .pdf or .svg (default: encodings.png)", "FILE", default="encodings.png"),
+        option("--out", "a .png, .pdf or .svg (default: encodings.png, or else a free name)", "FILE"),
         count("--heads", "of the layer", default=8),
         count("--head-dim", "the width of a head", default=64),
         count("--train-length", "to compare wavelengths with, and count FLOPs at", default=1024),

@@ -6,7 +6,7 @@ import logging
 from pe_jax import storage, values
 from pe_jax.api.models import Runs
 from pe_jax.cli import common
-from pe_jax.cli.eval import default_plot
+from pe_jax.cli.eval import default_picture
 from pe_jax.data import music
 from pe_jax.errors import require
 from pe_jax.evaluation import maps, plots
@@ -33,5 +33,7 @@ def main(arguments: argparse.Namespace) -> None:
         storage.write(arrays, maps.arrays(found))
         log.info("Saved the weights, of shape %s, to %s", list(found.weights.shape), arrays)
     if plot or not arrays:
-        plots.save(maps.plot(found), plot := plot or default_plot(arguments.runs, "attention"))
-        log.info("Saved the plot to %s", plot)
+        options = text, arguments.layers, arguments.heads, arguments.scaling
+        picture = plots.Picture(plot) if plot else default_picture(arguments.runs, "attention", options)
+        picture.save(maps.plot(found))
+        log.info("Saved the plot to %s", picture.path)

@@ -1,27 +1,36 @@
 """Trains a model, or each run of a sweep, and compares them. The same command resumes."""
 
 import argparse
+from collections.abc import Sequence
 
-from pe_jax import hosts, storage
+from etils import epath
+
+from pe_jax import hosts
 from pe_jax.api import training
 from pe_jax.cli.eval import show
 from pe_jax.config import loading
 from pe_jax.data import text
-from pe_jax.evaluation import EVALUATIONS
-from pe_jax.runs import run
+from pe_jax.evaluation import EVALUATIONS, plots
+from pe_jax.runs import Trained, run, sweeps
 
 
 def main(arguments: argparse.Namespace) -> None:
     experiment = loading.load(arguments.settings, resuming=True)
-    training.run_all(experiment.runs)
-    if hosts.is_leader():
-        _compare(experiment)
+    try:
+        finished = training.run_all(experiment.runs, folder=experiment.folder)
+    except training.RunsDiverged as error:
+        _compare(error.finished, experiment.folder)
+        hosts.exchange(topic="comparing runs")  # the first host to fail would end the leader
+        raise
+    _compare(finished, experiment.folder)
 
 
-def _compare(experiment: loading.Experiment) -> None:
+def _compare(runs: Sequence[Trained], folder: epath.Path) -> None:
     """Shows the runs' final evaluations side by side."""
-    folders = [storage.path(config.run_dir) / run.RESULTS for config in experiment.runs]
+    if not hosts.is_leader():
+        return
+    directories = sweeps.in_order(folder, [trained.directory for trained in runs if trained.directory])
     for name, kind in EVALUATIONS.items():
-        paths = [path for folder in folders if (path := folder / f"{name}.json").exists()]
-        if rows := [row for path in paths for row in text.read_json(path)]:
-            show(kind.view, rows, experiment.folder / f"{name}.png")
+        paths = [directory / run.RESULTS / f"{name}.json" for directory in directories]
+        if rows := [row for path in paths if path.exists() for row in text.read_json(path)]:
+            show(kind.view, rows, plots.Picture.unused(folder, name, subject="training"))

@@ -27,6 +27,7 @@ class Experiment(NamedTuple):
 
     folder: epath.Path
     runs: list[Config]
+    varied: list[set[str]]  # for each run, the keys that its arm and the sweep set
 
 
 class _Warmup(NamedTuple):
@@ -82,7 +83,7 @@ def experiment(source: str | None, overrides: dict[str, Any], *, resuming: bool 
         runs[label] = run
     if resuming and len(set(folders)) == 1:
         runs = reuse.placed(runs, sweep, folders[0], _stored)
-    return Experiment(folders[0], list(runs.values()))
+    return Experiment(folders[0], list(runs.values()), [sweep.varied_in[label] for label in runs])
 
 
 def configure(settings: dict[str, Any]) -> Config:

@@ -21,6 +21,7 @@ class Sweep(NamedTuple):
     points: dict[str, Settings]  # of each run that was asked for, by the name of its folder
     arms: list[str]  # every one, asked for or not
     varied: set[str]  # the keys that an arm or a sweep sets
+    varied_in: dict[str, set[str]]  # for each of `points`, the keys that its own arm and sweep set
 
 
 def expand(settings: Settings, given: Collection[str]) -> Sweep:
@@ -54,7 +55,12 @@ def expand(settings: Settings, given: Collection[str]) -> Sweep:
         if not arms or point["arm"] in wanted
     }
     varied = {key for swept, _ in found for key in swept}.union(*arms.values())
-    return Sweep(points, list(arms), varied - {"arm"})
+    varied_in = {
+        label: {*swept, *map(_bare, arms.get(swept.get("arm", ""), ()))} - {"arm"}
+        for label, (swept, _) in zip(labels, found, strict=True)
+        if label in points
+    }
+    return Sweep(points, list(arms), varied - {"arm"}, varied_in)
 
 
 def in_full(key: str) -> str:

@@ -7,7 +7,7 @@ import logging
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -160,18 +160,36 @@ def check_name(path: epath.Path) -> str:
 
 
 def save(figure: Figure, path: epath.Path) -> None:
-    storage.write(path, render(figure, check_name(path)))
+    Picture(path).save(figure)
 
 
-def is_ours(path: epath.Path) -> bool:
-    """Whether `save` wrote this PNG."""
-    return not path.is_dir() and f"Software\0{_MARK}".encode() in path.read_bytes()[:256]
+class Picture(NamedTuple):
+    """Where a figure is to go. A PNG whose name we chose says what it is of, in its `subject`."""
+
+    path: epath.Path
+    subject: str | None = None
+
+    @classmethod
+    def unused(cls, folder: epath.Path, name: str, subject: str) -> "Picture":
+        """The first of NAME.png, NAME-2.png and so on that is free, or is our earlier picture of this subject."""
+        numbered = (folder / f"{name}-{number}.png" for number in itertools.count(2))
+        pictures = (cls(path, subject) for path in itertools.chain([folder / f"{name}.png"], numbered))
+        return next(picture for picture in pictures if picture._may_be_saved())
+
+    def save(self, figure: Figure) -> None:
+        storage.write(self.path, render(figure, check_name(self.path), self.subject))
+
+    def _may_be_saved(self) -> bool:
+        if not self.path.exists() or self.path.is_dir():
+            return not self.path.exists()
+        return f"Software\0{_MARK} ({self.subject})".encode() in self.path.read_bytes()[:256]
 
 
-def render(figure: Figure, kind: str) -> bytes:
+def render(figure: Figure, kind: str, subject: str | None = None) -> bytes:
     """A PDF has TrueType fonts, as conferences refuse Matplotlib's usual Type 3."""
+    metadata = {"Software": f"{_MARK} ({subject})"} if subject else _METADATA.get(kind)
     with _drawing(), rc_context({"pdf.fonttype": 42}):
-        figure.savefig(content := io.BytesIO(), format=kind, dpi=130, metadata=_METADATA.get(kind))
+        figure.savefig(content := io.BytesIO(), format=kind, dpi=130, metadata=metadata)
     return content.getvalue()
 
 

@@ -21,7 +21,7 @@ from pe_jax.data import mixture, parsers, text, tokenizers
 from pe_jax.data.dataset import Dataset
 from pe_jax.errors import UserError, require
 from pe_jax.models import public, sharding, weights
-from pe_jax.runs import checkpoints, code, lock
+from pe_jax.runs import checkpoints, code, lock, sweeps
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.base import Task
 
@@ -64,6 +64,11 @@ class Run:
     def extensions(self) -> list[dict[str, int]]:
         """Each change of `train.steps`: up to `step`, the run followed a schedule of `steps` steps."""
         return self.manifest.get("extensions", [])
+
+    @property
+    def diverged_at(self) -> int | None:
+        """The step at which a number was not finite, if that is how its latest training ended."""
+        return self.manifest.get("diverged_at")
 
     def has_progress(self) -> bool:
         """Whether it has a checkpoint or a result."""
@@ -151,7 +156,8 @@ class Run:
             self.folder / CHECKPOINTS, {"weights": sharding.placed(shapes, mesh)}
         )
         if loaded is None:
-            raise UserError(f"{self.folder} has no checkpoint yet")
+            cause = " yet" if self.diverged_at is None else f": it diverged at step {self.diverged_at}"
+            raise UserError(f"{self.folder} has no checkpoint{cause}")
         self.step, items = loaded
         return structure.merge(items["weights"])
 
@@ -160,7 +166,7 @@ def find(name: str) -> list[epath.Path]:
     """The run of this name, or the runs of the sweep of this name. A run that grew into a sweep is both."""
     folder = storage.path(name)
     require(folder.is_dir(), f"the run directory {name} does not exist")
-    return list(filter(is_run, [folder, *storage.children(folder)])) or [folder]
+    return sweeps.in_order(folder, filter(is_run, [folder, *storage.children(folder)])) or [folder]
 
 
 def resolve(config: Config, dataset: Dataset) -> Config:
@@ -262,6 +268,11 @@ def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[s
     dataset.save_trained(folder)
     storage.write(folder / CONFIG, files.dump(config))
     storage.write_json(folder / MANIFEST, manifest)  # last, since it makes the folder a run
+
+
+def mark_diverged(folder: epath.Path, step: int) -> None:
+    """The mark stays until the run is trained again."""
+    storage.write_json(folder / MANIFEST, Run(folder).manifest | {"diverged_at": step})
 
 
 def _preserve(run: Run, new: TrainConfig) -> None:

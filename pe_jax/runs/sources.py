@@ -40,6 +40,7 @@ class ModelSource(abc.ABC):
     code_files: Sequence[str] = ()  # that making the model would import
     variant: str | None = None  # what was changed after training, such as a scaling
     seed: int = 0
+    diverged_at: int | None = None  # the step, if that is how a run's training ended
     syntax: dict[str, Any] | None = None  # where the tags of its training data came from
 
     @property
@@ -116,7 +117,7 @@ class _Trained(ModelSource):
         self.name, self.folder, train = os.fspath(folder), folder, self._run.config.train
         self.train_length = train.length_at(self._run.step) if train.length_schedule else train.length
         self.code_files, self.seed = self._run.config.code_files, self._run.config.seed
-        self.syntax = self._run.manifest["data"]["syntax"]
+        self.syntax, self.diverged_at = self._run.manifest["data"]["syntax"], self._run.diverged_at
 
     @property
     def step(self) -> int | None:
@@ -129,7 +130,11 @@ class _Trained(ModelSource):
         return self._run.abstract_model()
 
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
-        return self._run.model(mesh)
+        model, steps = self._run.model(mesh), self._run.config.train.steps
+        if self.step != steps:
+            state = "is unfinished" if self.diverged_at is None else f"diverged at step {self.diverged_at}"
+            log.warning("%s %s: these are its weights at step %s of %d.", self.name, state, self.step, steps)
+        return model
 
     def task(self) -> Task:
         return self._run.task(lambda: self._dataset)

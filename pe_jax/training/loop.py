@@ -39,6 +39,14 @@ class Interrupted(RunError):
         self.exit_status = 128 + number
 
 
+class Diverged(RunError):
+    """A number of the step was not finite. That step was not saved."""
+
+    def __init__(self, name: str, value: float, step: int) -> None:
+        super().__init__(f"the {name} is {value} at step {step}: stopping, with earlier checkpoints kept")
+        self.step = step
+
+
 class Trainer:
     """A run that is ready to go. Making one prepares the data and raises on bad input, but stores no run.
 
@@ -103,7 +111,13 @@ class Trainer:
             self._check_kernels()
             fixed = {"teacher": teacher.load()} if (teacher := self.program.teacher) else {}
             self._announce(folder, start)
-            self._run(folder, start, State(**loaded[1]) if loaded else self._first_state(), fixed)
+            try:
+                self._run(folder, start, State(**loaded[1]) if loaded else self._first_state(), fixed)
+            except Diverged as error:
+                with hosts.together():
+                    if hosts.is_leader():
+                        run.mark_diverged(folder, error.step)
+                raise
 
     def _lower(self) -> tuple[list[jax.stages.Lowered], list[Choice]]:
         """The step of each stage, and all the attention that they use."""
@@ -249,9 +263,7 @@ def _finite(step: int, metrics: dict[str, jax.Array]) -> dict[str, float]:
     numbers = {name: float(value) for name, value in jax.device_get(metrics).items()}
     for name in ("loss", *numbers):
         if not math.isfinite(numbers[name]):
-            raise RunError(
-                f"the {name} is {numbers[name]} at step {step}: stopping, with earlier checkpoints kept"
-            )
+            raise Diverged(name, numbers[name], step)
     return numbers
 
 

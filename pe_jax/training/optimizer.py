@@ -15,7 +15,7 @@ from pe_jax.errors import require
 from pe_jax.models.weights import Weights, is_matrix
 
 # The keys of `train` that a transformation of the user's own replaces.
-_REPLACED = {
+REPLACED = {
     "optimizer",
     "learning_rate",
     "encoding_rate",
@@ -27,7 +27,7 @@ _REPLACED = {
     "beta2",
     "epsilon",
 }
-_REPLACED |= {"schedule", "warmup_steps", "decay_to", "decay_share"}
+REPLACED |= {"schedule", "warmup_steps", "decay_to", "decay_share"}
 
 _STACKED = re.compile(r"(.*)\.stacks\.(\d+)\.(.*)")
 
@@ -138,7 +138,7 @@ def require_unset(given: Iterable[str]) -> None:
     """Raises if one of these config keys, which the user set or swept, is replaced by `optimizer=`."""
     for key in given:
         section, _, name = key.removeprefix("sweep.").partition(".")
-        require(section != "train" or name not in _REPLACED, f"{key} cannot apply: optimizer= replaces it")
+        require(section != "train" or name not in REPLACED, f"{key} cannot apply: optimizer= replaces it")
 
 
 def _direction(config: TrainConfig) -> tuple[str, optax.GradientTransformation]:

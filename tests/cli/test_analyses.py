@@ -47,7 +47,7 @@ def test_each_gives_a_table_a_plot_a_control_and_a_report(run, capsys, tmp_path,
         )
         assert f"{run} + untrained" in capsys.readouterr().out
         assert (run / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-    monkeypatch.setattr(plots, "render", lambda figure, kind: b"")
+    monkeypatch.setattr(plots, "render", lambda *figure: b"")
     assert main(["report", str(run), f"--out={tmp_path}"]) == 0
     with (tmp_path / "report.csv").open() as file:
         controlled = {

@@ -36,7 +36,7 @@ def test_each_evaluation_gives_a_table_a_plot_and_a_report(run, tmp_path, capsys
         assert main(["eval", name, str(run), *own]) == 0
         assert str(run) in capsys.readouterr().out
         assert (run / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-    monkeypatch.setattr(plots, "render", lambda figure, kind: b"")
+    monkeypatch.setattr(plots, "render", lambda *figure: b"")
     assert main(["report", str(run), f"--out={tmp_path}"]) == 0
     with (tmp_path / "report.csv").open() as file:
         assert {row["evaluation"] for row in csv.DictReader(file)} == {"length", *options}

@@ -67,7 +67,7 @@ def test_an_opened_run_is_evaluated_and_reported_from_python(run, monkeypatch):
     (row,) = pe.evaluate("length", opened := pe.runs.load(run), lengths=[16], tokens=32)
     assert [row[key] for key in ("loss", "step", "targets")] == [stored["loss"], 4, stored["targets"]]
     assert jax.sharding.get_mesh().empty
-    monkeypatch.setattr(plots, "render", lambda figure, kind: b"")
+    monkeypatch.setattr(plots, "render", lambda *figure: b"")
     found = {line["settings"]: line["mean"] for line in pe.report(opened) if line["metric"] == "loss"}
     assert found == dict.fromkeys(["after training", "--lengths 16 --tokens 32"], row["loss"])
 
@@ -81,7 +81,7 @@ def test_perplexity_of_other_text(run, rows, tmp_path):
 
 
 def test_a_finished_run_becomes_an_arm_and_is_not_trained_again(run, tiny, monkeypatch):
-    monkeypatch.setattr(plots, "render", lambda figure, kind: b"")
+    monkeypatch.setattr(plots, "render", lambda *figure: b"")
     before = (run / "metrics.jsonl").read_text()
     settings = "task=retrieval", "task.kinds=span", "train.steps=4", "eval.trials=2", "run_dir=sweep"
     assert main(["train", *tiny, *settings, "arms.R & D.model.encoding=rope"]) == 0
@@ -136,7 +136,7 @@ def test_each_benchmark_gives_a_table_a_plot_and_results_for_the_report(run, tmp
         assert (run / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         (stored,) = (run / "results").glob(f"{name}.*.json")
         assert json.loads(stored.read_text())[0]["items"] == min(len(content), 2)
-    monkeypatch.setattr(plots, "render", lambda figure, kind: b"")
+    monkeypatch.setattr(plots, "render", lambda *figure: b"")
     assert main(["report", str(run)]) == 0
     with (tmp_path / "report/report.csv").open() as file:
         assert {row["evaluation"] for row in csv.DictReader(file)} == {"length", "retrieval", *files}

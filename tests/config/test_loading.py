@@ -30,7 +30,7 @@ def test_settings_override_the_file_and_name_the_run(tmp_path):
 
 
 def test_a_sweep_is_a_product_and_a_setting_replaces_its_axis():
-    folder, runs = loading.load(["quickstart", "sweep.seed=[0,1]", "run_dir=x"])
+    folder, runs, _ = loading.load(["quickstart", "sweep.seed=[0,1]", "run_dir=x"])
     assert [(run.model.encoding, run.seed) for run in runs] == [
         ("rope", 0),
         ("rope", 1),

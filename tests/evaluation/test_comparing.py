@@ -315,7 +315,7 @@ def compiled(folder, body, packages="booktabs,graphicx"):
 
 def test_the_tables_compile_whatever_the_names(tmp_path, monkeypatch):
     monkeypatch.setattr(figures, "figure", lambda table, groups: None)
-    monkeypatch.setattr(plots, "render", lambda figure, kind: b"")
+    monkeypatch.setattr(plots, "render", lambda *figure: b"")
     members = [
         measured(x, "lambada", {"accuracy": 0.5}, settings="--data a_b%.txt --limit 9") for x in crowd()
     ]

@@ -1,6 +1,7 @@
 """What is stored, and what a report makes of it. The runs are copies of the one that release 1 stored."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -38,7 +39,7 @@ def seed(number, **results):
 def reported(*names, metric="loss"):
     """Each line's settings, its group less the encoding's name, its mean and its seeds."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plots, "render", lambda figure, kind: b"")
+        patch.setattr(plots, "render", lambda *figure: b"")
         lines = pe.report(names or "sweep")
     own = (x for x in lines if x["metric"] == metric)
     return sorted((x["settings"], x["group"].removeprefix(ENCODING), x["mean"], x["seeds"]) for x in own)
@@ -189,3 +190,42 @@ def test_nothing_that_a_report_writes_has_an_absolute_path(tmp_path):
     written = "".join(path.read_text() for path in storage.path("report").iterdir())
     assert all(words in written for words in ("count once", "is left out", "data a.txt; tokens 8"))
     assert tmp_path.name not in written
+
+
+def test_a_default_picture_replaces_only_that_of_the_same_options(tmp_path, monkeypatch):
+    def pictures():
+        return sorted(path.name for path in folder.glob("*.png"))
+
+    monkeypatch.setattr(Length, "view", Length.view._replace(plot=lambda rows: plots.new(1, 1)))
+    monkeypatch.setattr("pe_jax.api.evaluations.measure", lambda evaluation, names: [ROW | {"targets": ""}])
+    folder = seed(0)
+    assert main(["eval", "length", str(folder), f"--plot={folder}/length.png"]) == 0
+    named_by_the_user = (folder / "length.png").read_bytes()
+    for options, count in [
+        ("--lengths=8,16", 2),
+        ("--lengths=16,8", 2),
+        ("--lengths=8", 3),
+        ("--scaling=ntk", 4),
+    ]:
+        assert main(["eval", "length", str(folder), options]) == 0
+        assert len(pictures()) == count
+    assert (folder / "length.png").read_bytes() == named_by_the_user
+
+
+def test_show_replaces_no_picture_of_the_users(tmp_path, monkeypatch):
+    monkeypatch.setattr("pe_jax.evaluation.show.figure.draw", lambda rows: plots.new(1, 1))
+    monkeypatch.setattr("pe_jax.api.encodings.show", lambda *arguments, **sizes: [])
+    (tmp_path / "encodings.png").write_text("mine")
+    assert main(["show", "rope"]) == 0
+    assert (tmp_path / "encodings.png").read_text() == "mine"
+    assert (tmp_path / "encodings-2.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_report_shows_no_key_that_an_optax_transformation_replaced():
+    for number, rate in enumerate(("0.1", "0.2")):
+        config = seed(number) / "config.yaml"
+        text = re.sub(
+            "learning_rate: .*", f"learning_rate: {rate}\n  optimizer: optax@0123456789ab", config.read_text()
+        )
+        config.write_text(text)
+    assert [(group, seeds) for _, group, _, seeds in reported()] == [("", 2)]

@@ -21,7 +21,7 @@ from pe_jax.evaluation.report.tables import (
 )
 from pe_jax.evaluation.results import IN_TRAINING, Result, distinct
 
-UNFINISHED = "unfinished at step"
+UNFINISHED, DIVERGED = "unfinished at step", "diverged at step"
 
 
 class Tuning(NamedTuple):

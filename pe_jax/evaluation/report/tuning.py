@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pe_jax.errors import UserError, require, require_choice
-from pe_jax.evaluation.report.groups import UNFINISHED, Groups, Member, Training, Tuning, trainings
+from pe_jax.evaluation.report.groups import DIVERGED, UNFINISHED, Groups, Member, Training, Tuning, trainings
 from pe_jax.evaluation.report.tables import Cell, Estimate, Summary, Table, direction
 from pe_jax.evaluation.results import IN_TRAINING
 
@@ -36,7 +36,7 @@ def best(members: Sequence[Member], keys: Sequence[str], summaries: Mapping[str,
     cells = zip(*(_column([training.settings.get(key) for _, training in runs]) for key in keys), strict=True)
     for (member, training), cell in zip(runs, cells, strict=True):
         others = {key: value for key, value in training.settings.items() if key not in keys}
-        history = [each for each in training.history if not each.startswith(UNFINISHED)]
+        history = [each for each in training.history if not each.startswith((UNFINISHED, DIVERGED))]
         family = families[training.arm, repr(sorted(others.items())), *history]
         family[cell].append((member, dataclasses.replace(training, settings=others)))
     for place, key in enumerate(keys):
@@ -94,7 +94,7 @@ def _column(found: list[Any]) -> list[Any]:
 
 
 def _is_finished(training: Training) -> bool:
-    return not any(each.startswith(UNFINISHED) for each in training.history)
+    return not any(each.startswith((UNFINISHED, DIVERGED)) for each in training.history)
 
 
 def _tune(
