@@ -8,7 +8,7 @@ from typing import NamedTuple
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import corpus, rows, splits, text
+from pe_jax.data import corpus, rows, split_names, splits, text
 from pe_jax.errors import require
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def for_training(path: str, source: str, target: str) -> list[Parallel]:
     """The training pairs at `path`, and then any published validation pairs."""
     if not (found := _records(path, source)):
         return [Parallel(files(path, source, target))]
-    named = splits.for_training(found)
+    named = split_names.for_training(found)
     return [
         Parallel(
             tuple(file for file, own in zip(found, named, strict=True) if own == split), (source, target)
@@ -47,7 +47,7 @@ def for_training(path: str, source: str, target: str) -> list[Parallel]:
 def for_scoring(path: str, source: str, target: str, split: str = "validation") -> Parallel:
     """The pairs at `path`. Of published splits it is only `split`."""
     if found := _records(path, source):
-        return Parallel(tuple(splits.for_scoring(found, split)), (source, target))
+        return Parallel(tuple(split_names.for_scoring(found, split)), (source, target))
     return Parallel(files(path, source, target))
 
 

@@ -10,14 +10,13 @@ import fsspec
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import dataset, tokenizers
+from pe_jax.data import dataset, rules, tokenizers
 from pe_jax.data.dataset import Dataset
 from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.data.writer import Writer, create
+from pe_jax.errors import require
 
 log = logging.getLogger(__name__)
-
-_VERSION = 2  # raised whenever the same files and recipe would give another set
 
 
 def get(
@@ -36,25 +35,32 @@ def get(
 
     `origin` is for a set that training can be given as `data.path`: see `DataConfig.origin`.
     """
-    target = place(folder, files, recipe)
+    stamps = list(map(stamp, files))
+    target = _place(folder, stamps, recipe)
     if dataset.exists(target):
         return Dataset(target)
     made = tokenizer()
     if isinstance(recipe, tuple) and made.content in recipe:
         # A run that starts from another is given the tokenizer that the other learned, from these very files.
-        learned = place(folder, files, tuple(made.vocab_size if x == made.content else x for x in recipe))
+        learned = _place(folder, stamps, tuple(made.vocab_size if x == made.content else x for x in recipe))
         if dataset.exists(learned) and tokenizers.stored(learned) == made:
             return Dataset(learned)
     log.info("Tokenising %s into %s", name, target)
     with create(target, made, **columns) as writer:
         writer.notes["origin"] = origin
         write(writer, made)
+        for file, before in zip(files, stamps, strict=True):
+            require(stamp(file) == before, f"{file} changed while it was being prepared: run again")
     return Dataset(target)
 
 
 def place(folder: str | None, files: Sequence[epath.Path], recipe: object) -> epath.Path:
     """The folder for what is made of these files by this recipe."""
-    identity = repr((_VERSION, list(map(stamp, files)), recipe))
+    return _place(folder, list(map(stamp, files)), recipe)
+
+
+def _place(folder: str | None, stamps: list[tuple], recipe: object) -> epath.Path:
+    identity = repr((rules.version(), stamps, recipe))
     return (
         storage.path(folder or storage.cache() / "data") / hashlib.sha256(identity.encode()).hexdigest()[:16]
     )

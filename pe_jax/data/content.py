@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from pe_jax.data import dna, prints
-from pe_jax.data.prints import Prints
+from pe_jax.data.prints import Batch, Prints
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 
 Sized = tuple[Prints, np.ndarray]  # beside each document's size
+
+STREAMED = "text", "genome"  # the kinds of prepared set that need not fit in memory
 
 _LONGEST_PHRASE = 100  # words
 _AT_ONCE = 1 << 16  # tokens
@@ -17,9 +19,13 @@ _COMPLEMENTS = bytes.maketrans(b"ACGT", b"TGCA")
 _NOT_BASES = bytes(set(range(256)) - set(dna.BASES.encode()))
 
 
-def of_texts(documents: Iterable[Iterable[str]]) -> Sized:
+def scan_texts(documents: Iterable[Iterable[str]]) -> Iterator[Batch]:
     """A passage is 64 bytes that are not white space: some fourteen words of English."""
-    return prints.of((map(prints.letters, document) for document in documents), 64)
+    return prints.scan((map(prints.letters, document) for document in documents), 64)
+
+
+def of_texts(documents: Iterable[Iterable[str]]) -> Sized:
+    return prints.collect(scan_texts(documents))
 
 
 def of_pairs(pairs: Iterable[Sequence[str]]) -> Sized:
@@ -35,10 +41,10 @@ def of_items(items: Sequence[Sequence[str]], phrased: int | None = None) -> Size
     return found.adding(prints.PHRASE, _phrases([text for (text,) in items], phrased)), sizes
 
 
-def of_bases(sequences: Iterable[Iterable[bytes]]) -> Sized:
+def scan_bases(sequences: Iterable[Iterable[bytes]]) -> Iterator[Batch]:
     """A passage is 32 bases, of either strand."""
     known = ((piece.upper().translate(None, _NOT_BASES) for piece in own) for own in sequences)
-    return prints.of(known, 32, _COMPLEMENTS)
+    return prints.scan(known, 32, _COMPLEMENTS)
 
 
 def of_music(kind: str, pieces: Iterable[Tokens], tokenizer: Tokenizer) -> Sized:
@@ -49,28 +55,32 @@ def of_music(kind: str, pieces: Iterable[Tokens], tokenizer: Tokenizer) -> Sized
     return prints.of(([piece[is_pitch[piece]].astype(np.uint8).tobytes()] for piece in pieces), 32)
 
 
-def of_records(kind: str, records: Iterable[Tokens], tokenizer: Tokenizer) -> Prints | None:
-    """From the tokens of a prepared set of this kind. Made-up problems have none: a hash keeps those apart."""
+def scan_records(kind: str, records: Iterable[Tokens], tokenizer: Tokenizer) -> Iterator[Batch]:
+    """From the tokens of a prepared set of one of the `STREAMED` kinds."""
+    texts = (_decoded(record, tokenizer) for record in records)
+    return scan_texts(texts) if kind == "text" else scan_bases(map(str.encode, text) for text in texts)
 
-    def text(record: Tokens) -> Iterator[str]:
-        return (tokenizer.decode(record[n : n + _AT_ONCE].tolist()) for n in range(1, len(record), _AT_ONCE))
+
+def of_records(kind: str, records: Iterable[Tokens], tokenizer: Tokenizer) -> Prints | None:
+    """From the tokens of a prepared set of another kind. Made-up problems have none: a hash keeps those apart."""
 
     def texts(record: Tokens) -> list[str]:
-        return ["".join(text(x)) for x in np.split(record, np.flatnonzero(record == tokenizer.separator)[1:])]
+        parts = np.split(record, np.flatnonzero(record == tokenizer.separator)[1:])
+        return ["".join(_decoded(part, tokenizer)) for part in parts]
 
     match kind.partition(" ")[0]:
-        case "text":
-            return of_texts(map(text, records))[0]
         case "items":
             return of_items(list(map(texts, records)))[0]
         case "pairs":
-            sides = ("".join(text(record)) for record in records)
+            sides = ("".join(_decoded(record, tokenizer)) for record in records)
             return of_pairs(zip(sides, sides, strict=True))[0]
-        case "genome":
-            return of_bases(map(str.encode, text(record)) for record in records)[0]
         case "jsb" | "midi":
             return of_music(kind, (record[1:] for record in records), tokenizer)[0]
     return None
+
+
+def _decoded(record: Tokens, tokenizer: Tokenizer) -> Iterator[str]:
+    return (tokenizer.decode(record[n : n + _AT_ONCE].tolist()) for n in range(1, len(record), _AT_ONCE))
 
 
 def _phrases(texts: Sequence[str], phrased: int | None) -> Iterator[tuple[int, int]]:

@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import conllu, rows, text, tokenised
+from pe_jax.data import conllu, rows, rules, text, tokenised
 from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.errors import UserError, require
 
@@ -128,7 +128,7 @@ def _is_stray(path: epath.Path) -> bool:
     return (
         path.name.startswith((".", "~$"))
         or path.name.lower() in _STRAY
-        or bool(_CARD.fullmatch(path.name) and not path.is_dir())
+        or bool(rules.version() > 1 and _CARD.fullmatch(path.name) and not path.is_dir())
         or bool(_BOOKKEEPING.fullmatch(path.name) and (path.parent / "dataset_info.json").exists())
     )
 

@@ -17,7 +17,7 @@ from pe_jax.data import cache, prepare, tokenizers, views
 from pe_jax.data.config import DataConfig
 from pe_jax.data.dataset import Dataset, Split
 from pe_jax.data.prepare import Corpus
-from pe_jax.data.prints import SEEN, Prints
+from pe_jax.data.prints import Prints
 from pe_jax.data.tokenizers import SentencePiece, Tokenizer
 from pe_jax.errors import require
 
@@ -32,7 +32,8 @@ class Mixture(Dataset):
             require(_tags(part) == _tags(first), f"{name} and {other} are not parsed alike")
         self.folder, self.inherited = None, None  # type: ignore[assignment]
         self.tokenizer, self.syntax = first.tokenizer, first.syntax
-        self.manifest = {"columns": first.manifest["columns"], "separated": True}
+        self.manifest = {"columns": first.manifest["columns"]}
+        self.unscored = next((part.unscored for part in parts.values() if part.unscored), None)
         self.hash = hashlib.sha256("".join(part.hash for part in parts.values()).encode()).hexdigest()
         trained = {name: own for name, part in parts.items() if (own := part.splits["train"].prints())}
         self._join(
@@ -47,12 +48,20 @@ class Mixture(Dataset):
         )
 
     @property
+    def rules(self) -> int:
+        return max(part.rules for part in self.parts.values())
+
+    @property
+    def is_separated(self) -> bool:
+        return True
+
+    @property
     def prepared(self) -> Any:
         return {name: part.prepared for name, part in self.parts.items()}
 
-    def unseen(self, trained: Prints, model: str, share: float = SEEN, name: str = "") -> Dataset:
+    def unseen(self, trained: Prints, model: str, name: str = "") -> Dataset:
         found = copy.copy(self)
-        found._join({own: x.unseen(trained, model, share, f" of {own}") for own, x in self.parts.items()})
+        found._join({own: x.unseen(trained, model, f" of {own}") for own, x in self.parts.items()})
         return found
 
     def _join(self, parts: dict[str, Dataset]) -> None:

@@ -18,7 +18,7 @@ from pe_jax.data import (
     parsers,
     per_token,
     rows,
-    splits,
+    split_names,
     tagging,
     tokenised,
     tokenizers,
@@ -56,11 +56,11 @@ class Corpus:
 
     def __init__(self, config: DataConfig) -> None:
         found, self.unused = _files(config.corpus), {}
-        named = splits.for_training(found) if config.path else [TRAIN] * len(found)
+        named = split_names.for_training(found) if config.path else [TRAIN] * len(found)
         files = list(zip(found, named, strict=True))
         if config.validation_path is not None:
             self.unused["hold_out_every"] = "data.validation_path is given"
-            given = splits.for_scoring(_files(config.validation_path))
+            given = split_names.for_scoring(_files(config.validation_path))
             files = [(x, split) for x, split in files if split == TRAIN or (split == TEST and x not in given)]
             files += [(file, VALIDATION) for file in given]
         elif VALIDATION in named:
@@ -137,7 +137,7 @@ def prepare_held_out(config: DataConfig, tokenizer: Tokenizer, split: str = "val
         same = prepared.tokenizer.content == tokenizer.content
         require(same, f"{config.path} was prepared with another tokenizer than the model's")
         return tagging.control(prepared, config.tags, config.cache_dir).without_copies()
-    files = [(file, VALIDATION) for file in splits.for_scoring(_files(config.corpus), split)]
+    files = [(file, VALIDATION) for file in split_names.for_scoring(_files(config.corpus), split)]
 
     return _cached(
         config,
@@ -198,7 +198,7 @@ def _cached(
     found = cache.get(
         config.cache_dir, name, files, recipe, make_tokenizer, write, config.origin("text"), **columns
     )
-    return tagging.control(found, config.tags, config.cache_dir)
+    return tagging.control(found, config.tags, config.cache_dir).without_copies()
 
 
 def sample(pieces: Iterable[str], most: float = 1.0) -> list[str]:

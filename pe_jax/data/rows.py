@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from etils import epath
 
-from pe_jax.data import text
+from pe_jax.data import split_names, text
 from pe_jax.errors import UserError, optional, require
 
 _ARROW = ".arrow", ".feather"
@@ -19,6 +19,13 @@ def has_fields(path: epath.Path) -> bool:
 
 def read(path: epath.Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Each record, beside where it is. Columns that are not `wanted` are None, and a table's lists are arrays."""
+    one_split = split_names.OneSplit()
+    for where, record in _records(path, {*wanted, split_names.FIELD}):
+        one_split.check(record, where)
+        yield where, record
+
+
+def _records(path: epath.Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
     if text.suffix(path) not in (".parquet", *_ARROW):
         yield from text.json_records(path)
         return

@@ -111,7 +111,8 @@ def control(parsed: Dataset, form: str, folder: str | None) -> Dataset:
                 for first in range(start, stop, _BLOCK):
                     own = {key: x[first : min(first + _BLOCK, stop)] for key, x in split.columns.items()}
                     writer.extend_record(name, **own | {"tags": in_form(form, own["tokens"], own["tags"])})
-        writer.notes |= {"syntax": about | {"tags": form}, "separated": parsed.manifest.get("separated")}
+        writer.notes["syntax"] = about | {"tags": form}
+        writer.notes |= {"separated": parsed.is_separated, "rules": parsed.rules}
         writer.prints = {name: known for name, split in parsed.splits.items() if (known := split.prints())}
 
     columns = {name: dtype for name, dtype in parsed.manifest["columns"].items() if name != "tokens"}

@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import splits, text
+from pe_jax.data import split_names, text
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.errors import UserError, require
 
@@ -61,7 +61,7 @@ def can_map(paths: Sequence[epath.Path], cache_dir: str | None) -> bool:
 def without_sources(files: Sequence[epath.Path]) -> list[epath.Path]:
     """A `train.bin` and its `val.bin` lie beside the text and the script that made them, which are not data."""
     flat = list(filter(is_flat, files))
-    if len(flat) in (0, len(files)) or splits.published(flat) is None:
+    if len(flat) in (0, len(files)) or split_names.published(flat) is None:
         return list(files)
     others = ", ".join(path.name for path in files if not is_flat(path))
     log.info("Reading only the .bin files beside %s, and not %.200s", flat[0], others)

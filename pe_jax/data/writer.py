@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import dataset, per_token, prints, tokenised, tokenizers
+from pe_jax.data import dataset, fingerprinting, per_token, prints, rules, tokenised, tokenizers
 from pe_jax.data.dataset import FORMAT, MANIFEST, MAPPED, OFFSETS, Split
 from pe_jax.data.prints import Prints
 
@@ -38,7 +38,7 @@ class Writer:
         self._starts: dict[epath.Path, int] = {}  # of each of those files, were they end to end
         self._works: dict[str, list[tuple[int, int]]] = collections.defaultdict(list)
         self.sizes: dict[str, dict[str, int]] = {}
-        self.notes: dict[str, Any] = {"separated": True}  # for the manifest
+        self.notes: dict[str, Any] = {"separated": True, "rules": rules.version()}  # for the manifest
         self.prints: dict[str, Prints] = {}  # of each split; without them, they are made from its tokens
         self.written: dict[str, list[str]] = {}  # see `Split`
 
@@ -86,12 +86,14 @@ class Writer:
             self._append(f"{split}.offsets", np.array(sizes["tokens"], OFFSETS))
         self._stack.close()
         kind = (self.notes.get("origin") or {}).get("kind")
-        found = self.prints or (dataset.prints_of(self._splits(), kind, tokenizer) if kind else {})
-        found |= {split: found[split].adding(prints.NAME, own) for split, own in self._works.items()}
-        extras = {f"{split}.prints": bytes(own) for split, own in found.items()}
-        extras |= {f"{split}.written.json": json.dumps(own).encode() for split, own in self.written.items()}
-        for name, own in extras.items():
-            (self._folder / name).write_bytes(own)
+        if kind and not self.prints:
+            self.prints = fingerprinting.of_tokens(self._records(), kind, tokenizer, self._folder)
+        for split, works in self._works.items():
+            self.prints[split] = self.prints[split].adding(prints.NAME, works)
+        extras = fingerprinting.save(self._folder, self.prints)
+        for split, references in self.written.items():
+            extras.append(f"{split}.written.json")
+            (self._folder / extras[-1]).write_text(json.dumps(references))
         tokenizer.save(epath.Path(self._folder))
         digests = {name: digest.hexdigest() for name, digest in self._digests.items()}
         starts = {f"{x}.starts.bin": digests.pop(f"{x}.starts") for x in self.sizes if self._mapped}
@@ -111,13 +113,13 @@ class Writer:
             **self.notes,
         }
 
-    def _splits(self) -> dict[str, Split]:
+    def _records(self) -> dict[str, Iterator[np.ndarray]]:
         def column(split: str, name: str, dtype: np.dtype) -> np.ndarray:
             return np.asarray(np.memmap(self._folder / f"{split}.{name}.bin", dtype, "r"))
 
         tokens = self._columns["tokens"]
         return {
-            x: Split({"tokens": column(x, "tokens", tokens)}, column(x, "offsets", OFFSETS))
+            x: Split({"tokens": column(x, "tokens", tokens)}, column(x, "offsets", OFFSETS)).records()
             for x in self.sizes
         }
 

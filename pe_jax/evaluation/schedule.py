@@ -104,5 +104,7 @@ def for_task(config: EvalConfig, task: Task, abstract_model: Any) -> dict[str, S
     for key, value in vars(config).items():
         is_unset = value == getattr(EvalConfig, key)
         require(is_unset or key in read, f"eval.{key} cannot apply to task={task.config.name}")
+    if task.dataset.unscored:
+        return {}
     source = _InTraining(task, abstract_model)
     return {name: Scheduled(EVALUATIONS[name], config, source) for name in task.evaluations}

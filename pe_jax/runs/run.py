@@ -81,7 +81,9 @@ class Run:
         """The run's task. It prepares its data again, unless `find` gives that."""
         if self.config.task.name not in TASKS:
             self._require_code()
-        return self.config.make_task(find)
+        task = self.config.make_task(find)
+        task.stored_data = self.manifest["data"]
+        return task
 
     def dataset(self) -> Dataset:
         """The data that the run was trained on: from where it was prepared, or else prepared again."""
@@ -252,6 +254,7 @@ def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[s
             "hash": dataset.hash,
             "prepared": dataset.prepared,
             "syntax": dataset.syntax,
+            "rules": dataset.rules,
         },
         "versions": {"pe_jax": __version__, "python": platform.python_version(), **versions},
         **facts,

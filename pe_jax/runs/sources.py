@@ -155,7 +155,8 @@ class _Trained(ModelSource):
             return (
                 self.task().held_out(path, self.tokenizer(), split).unseen(self.trained_on(), path, self.name)
             )
-        require(split in self._dataset.splits, f"the data of {self.name} has no {split} split")
+        missing = self._dataset.unscored or f"the data of {self.name} has no {split} split"
+        require(split in self._dataset.splits, missing)
         return self._dataset.splits[split]
 
     def trained_on(self, but: str | None = None) -> list[Prints]:
@@ -198,25 +199,49 @@ class _Trained(ModelSource):
         return False
 
     def _own_prints(self) -> Prints | None:
-        """A run of release 1 has none of its own, but its data does."""
-        if (path := self._run.folder / dataset.TRAINED).exists():
-            return Prints.read(path)
+        """A run keeps only a summary of a large corpus's, and one of release 1 keeps none. Its data has them all."""
+        path = self._run.folder / dataset.TRAINED
+        kept = Prints.read(path) if path.exists() else None
+        if kept is not None and kept.is_complete:
+            return kept
         try:
             return self._run.dataset().splits["train"].prints()
         except UserError:
-            log.warning("The data of %s is gone, so other data cannot be checked against it.", self.name)
-            return None
+            _warn_of_lost_data(self.name, kept)
+            return kept
 
     def _inherited(self) -> Prints | None:
+        path = self._run.folder / dataset.INHERITED
+        if not path.exists():
+            return None if (self._run.folder / dataset.TRAINED).exists() else self._parents_prints()
+        kept = Prints.read(path)
+        if kept.is_complete:
+            return kept
+        parents = self._parents_prints()
+        if parents is not None and len(parents) == len(kept):
+            return parents
+        _warn_of_lost_data(str(self._run.config.init_from), kept)
+        return kept
+
+    def _parents_prints(self) -> Prints | None:
         folder, parent = self._run.folder, self._run.config.init_from
-        if (folder / dataset.INHERITED).exists():
-            return Prints.read(folder / dataset.INHERITED)
-        if parent is None or (folder / dataset.TRAINED).exists() or public.is_public(parent):
+        if parent is None or public.is_public(parent):
             return None
         if not run.is_run(path := storage.path(parent)) or storage.resolved(path) == storage.resolved(folder):
             return None
         found = _Trained(path, False, None).trained_on(but=self._run.manifest["data"]["hash"])
         return Prints.joined(found) if found else None
+
+
+def _warn_of_lost_data(name: str, summary: Prints | None) -> None:
+    if summary is None:
+        log.warning("The data of %s is gone, so other data cannot be checked against it.", name)
+    else:
+        log.warning(
+            "The data of %s is gone, so only exact copies are found of documents under some %d characters.",
+            name,
+            summary.shortest,
+        )
 
 
 _tagger = functools.lru_cache(maxsize=2)(tagging.Tagger)  # so that a sweep's runs share its parses

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from pe_jax.data import mixture, per_token, prepare
+from pe_jax.data import mixture, per_token, prepare, rules
 from pe_jax.data.config import DataConfig
 from pe_jax.data.dataset import Dataset, Split
 from pe_jax.data.tokenizers import Tokenizer
@@ -44,6 +44,7 @@ class Task(abc.ABC):
     unused_keys: ClassVar[tuple[str, ...]] = ()  # of the `data` section
     trained_on: ClassVar[str | None] = None  # what a run's `loss` is, if not what its model says
     has_teacher: ClassVar[bool] = False  # whether `loss` finds the body of `init_from` in `batch["teacher"]`
+    stored_data: dict[str, Any] | None = None  # the `data` entry of its run's manifest, if the run exists
 
     def __init__(
         self, config: Any, data: DataConfig, length: int, find: Callable[[], Dataset] | None = None
@@ -55,7 +56,10 @@ class Task(abc.ABC):
 
     @functools.cached_property
     def dataset(self) -> Dataset:
-        return (self._find or self.find_dataset)()
+        if self._find is not None:
+            return self._find()
+        earlier = rules.earlier(lambda: copy.copy(self).find_dataset(), self.stored_data)
+        return (earlier or self.find_dataset()).without_copies()
 
     def find_dataset(self) -> Dataset:
         """The prepared data, which is made if need be."""

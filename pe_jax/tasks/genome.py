@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from etils import epath
 
-from pe_jax.data import content, fasta, splits
+from pe_jax.data import content, fasta, prints, split_names, splits
 from pe_jax.data.tokenizers import Symbols
 from pe_jax.data.writer import Piece
 from pe_jax.errors import require, require_choice, require_positive
@@ -51,12 +51,13 @@ class Genome(Sequences):
     Config = GenomeConfig
     suffixes = fasta.SUFFIXES
     wanted = "a FASTA file, or a folder of them"
+    is_separated = False  # a region may repeat another
 
     def symbols(self) -> Symbols:
         return fasta.tokenizer()
 
     def read(self, files: Sequence[epath.Path]) -> Iterator[Piece]:
-        named = splits.for_training(files)
+        named = split_names.for_training(files)
         if self.config.validation:
             self.data.require_unset("task.validation names sequences", "hold_out_every")
             require(
@@ -106,9 +107,9 @@ class Genome(Sequences):
                     yield (x.letters.tobytes() for x in own if places[x.name] != splits.NOWHERE)
 
         names: list[str] = []
-        prints, sizes = content.of_bases(sequences())
+        summary, sizes = prints.collect(content.scan_bases(sequences()), summary=True)
         # Of equals, the one that is held out counts as the original.
-        originals = prints.originals(3 * sizes + np.array([places[name] for name in names]), _REPEAT)
+        originals = summary.originals(3 * sizes + np.array([places[name] for name in names]), _REPEAT)
         repeats = [
             name for name, x in zip(names, originals, strict=True) if not x and places[name] != splits.NOWHERE
         ]

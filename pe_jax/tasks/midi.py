@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from pe_jax.data import content, midi, prints, splits
+from pe_jax.data import content, midi, prints, split_names, splits
 from pe_jax.data.splits import TEST, TRAIN, VALIDATION
 from pe_jax.data.tokenizers import Symbols
 from pe_jax.data.writer import Piece
@@ -35,7 +35,7 @@ class Midi(Sequences):
         return midi.tokenizer()
 
     def read(self, files: Sequence[epath.Path]) -> Iterator[Piece]:
-        entries, named = midi.entries(files), splits.for_training(files)
+        entries, named = midi.entries(files), split_names.for_training(files)
         given = [
             splits.NAMES.index(x.split) if x.split else own for x, own in zip(entries, named, strict=True)
         ]

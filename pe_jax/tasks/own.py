@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from pe_jax.data import prints
+from pe_jax.data import prints, rules
 from pe_jax.data.config import DataConfig
 from pe_jax.data.dataset import Dataset, Split
 from pe_jax.data.tokenizers import Symbols, Tokenizer
@@ -242,8 +242,9 @@ class _InMemory(Dataset):
         sizes = {
             split: {"records": len(x["tokens"]), "tokens": x["tokens"].size} for split, x in splits.items()
         }
-        self.manifest = {"splits": sizes}
+        self.manifest = {"splits": sizes, "rules": rules.LATEST}
         self.splits = self.without_copies().splits
+        self.manifest["separated"] = True
 
 
 def is_file(name: str) -> bool:

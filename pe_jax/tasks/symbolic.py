@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 from etils import epath
 
-from pe_jax.data import cache, prepare, records, splits, tokenizers
+from pe_jax.data import cache, prepare, records, split_names, tokenizers
 from pe_jax.data.config import DataConfig
 from pe_jax.data.dataset import Dataset, Split
 from pe_jax.data.tokenizers import Symbols, Tokenizer
@@ -23,6 +23,7 @@ class Symbolic(Task):
     """A task with a vocabulary of its own."""
 
     unused_keys: ClassVar[tuple[str, ...]] = ("validation_path", "text_field", "parser", "tags")
+    is_separated: ClassVar[bool] = True  # or else what training has is left out when the set is opened
 
     @abc.abstractmethod
     def symbols(self) -> Symbols: ...
@@ -42,6 +43,7 @@ class Symbolic(Task):
             require(same, f"data.tokenizer cannot apply: task={name} has symbols of its own")
 
         def write(writer: Writer, _: Tokenizer) -> None:
+            writer.notes["separated"] = self.is_separated
             writer.add_pieces(pieces(), symbols.separator)
 
         identity = name, symbols.content, recipe
@@ -95,13 +97,13 @@ class Sequences(Symbolic, Language):
             return found
         files = records.files(path, *self.suffixes)
         return self.prepared(
-            files, (splits.published(files), self.recipe(files)), lambda: self._checked(self.read(files))
+            files, (split_names.published(files), self.recipe(files)), lambda: self._checked(self.read(files))
         )
 
     def held_out(self, path: str, tokenizer: Tokenizer, split: str = "validation") -> Split:
         if prepare.is_prepared(path):
             return super().held_out(path, tokenizer, split)
-        files = splits.for_scoring(records.files(path, *self.suffixes), split)
+        files = split_names.for_scoring(records.files(path, *self.suffixes), split)
 
         def pieces() -> Iterator[Piece]:
             return (piece._replace(split="validation") for piece in self.read_held_out(files))

@@ -66,11 +66,13 @@ class Trainer:
         self._on_metrics = on_metrics
         _agree(config)
         mesh, task = sharding.make_mesh(config.mesh), config.make_task()
+        if run.is_run(folder := storage.path(config.run_dir)):
+            task.stored_data = run.Run(folder).manifest["data"]
         self._programs = stages.programs(config, task, mesh, optimizer)
         for program in self._programs:
             limits.check(program)
         lowered = None
-        if not run.is_run(storage.path(config.run_dir)):
+        if task.stored_data is None:
             config.model.enforce_contract(task.length)
             lowered = self._lower()  # the slowest check, but quicker than preparing a new run's data
         with hosts.together():  # the leader prepares the data, and the others then find it ready

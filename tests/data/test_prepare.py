@@ -18,6 +18,7 @@ from tests import bucket
 
 SOURCE = Path(argparse.__file__).read_text()
 DOCUMENTS = [SOURCE[start : start + 3000] for start in range(0, 45_000, 3000)]
+DOCUMENTS[11] = SOURCE[-3000:]  # its own part has a fifth of its passages in the others
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from pe_jax.data import content, dataset, prepare, prints, splits
+from pe_jax.data import content, dataset, prepare, prints, split_names
 from pe_jax.data.config import DataConfig
 from pe_jax.data.writer import Piece, create
 from pe_jax.errors import UserError
@@ -127,8 +127,8 @@ def test_planted_rows_and_pairs_never_cross_it_either(tmp_path, seed):
     assert len(found["validation"]) == (2 if settings else 4)
 
 
-def test_copies_that_do_not_cross_and_a_shared_licence_leave_the_split_as_it_was(tmp_path):
-    licence = words(rng := random.Random(0), 150)
+def test_copies_that_do_not_cross_and_a_short_licence_leave_the_split_as_it_was(tmp_path):
+    licence = words(rng := random.Random(0), 40)
     documents = [f"{each} {licence}" for each in marked(12, rng)]
     documents[3] = documents[0]
     save(tmp_path / "a", documents)
@@ -141,13 +141,23 @@ def test_copies_that_do_not_cross_and_a_shared_licence_leave_the_split_as_it_was
     ("settings", "digest"),
     [
         (("data.tokenizer=bytes", "data.path=books/1[03]*"), "578641178b"),
-        (("task=jsb", "data.path=jsb"), "573d0e5a67"),
         (("genome", "data.path=genome"), "0795daf724"),
     ],
 )
 def test_a_clean_corpus_has_the_hash_that_release_1_gave_it(data_dir, monkeypatch, settings, digest):
     monkeypatch.chdir(data_dir)
     assert toys.task(*settings).dataset.hash.startswith(digest)
+
+
+def test_one_chorale_of_the_published_test_split_has_a_fifth_in_training(data_dir):
+    task = toys.task("task=jsb", f"data.path={data_dir}/jsb")
+    assert [len(task.dataset.splits[name]) for name in ("train", "validation", "test")] == [229, 76, 76]
+    resumed = toys.task("task=jsb", f"data.path={data_dir}/jsb")
+    resumed.stored_data = {
+        "hash": "573d0e5a676215f9420b7833fc48d5a989b734b788ab71c88c4b14f4f372f926"
+    }  # as releases 1 and 2 gave it
+    assert resumed.dataset.hash == resumed.stored_data["hash"]
+    assert [len(resumed.dataset.splits[name]) for name in ("train", "validation", "test")] == [229, 76, 76]
 
 
 def test_a_validation_path_that_is_partly_in_training_is_not_scored(tmp_path):
@@ -178,19 +188,30 @@ def test_one_document_and_its_copies_are_a_lone_document(tmp_path):
         ("ptb.test ptb.train ptb.valid", [2, 0, 1]),
         ("train/00.jsonl.zst train/test-pilot.txt val.jsonl.zst", [0, 0, 1]),
         ("00.txt 01.txt test.txt", [0, 0, 2]),
+        ("eval.jsonl train.jsonl", [1, 0]),
+        ("evaluation/a.txt held-out/a.txt hold_out/a.txt train/a.txt", [1, 1, 1, 0]),
+        ("dev.txt eval.txt train.txt", [1, 2, 0]),
+        ("eval.txt test.txt train.txt", [1, 2, 0]),
+        ("00.jsonl 01.jsonl holdout.jsonl", [0, 0, 1]),
+        ("newsTest.txt newsTrain.txt", [2, 0]),
+        ("testdata.json traindata.json", [2, 0]),
+        ("eng.testa eng.train", [2, 0]),
+        ("a-fair-evaluation.txt emma.txt medieval.txt", None),
         ("train-0.parquet train-1.parquet", None),
         ("emma.txt the-great-train-robbery.txt the-test-pilot.txt contest.txt", None),
         ("model.py test.py train.py tests/a.py", None),
     ],
 )
 def test_names_that_say_a_split(names, expected):
-    assert splits.published([epath.Path("/test/set", name) for name in names.split()]) == expected
+    assert split_names.published([epath.Path("/test/set", name) for name in names.split()]) == expected
 
 
 @pytest.mark.parametrize(
     ("names", "keys", "message"),
     [
         ("wiki.train wiki.valid extra", {}, r"extra-00\.txt is in none"),
+        ("train unseen", {}, r"unseen-00\.txt is in none"),
+        ("wiki.train wiki.ood", {}, r"wiki\.ood-00\.txt is in none"),
         ("wiki.valid wiki.test", {}, "with no training split"),
         ("train valid", {"hold_out_every": 5}, "hold_out_every cannot apply: .* published validation split"),
     ],
@@ -223,15 +244,15 @@ def test_a_set_of_release_1_trains_as_it_did_and_scores_no_copy(tmp_path):
     assert (marks(data), data.hash) == ({"train": {0}, "validation": {1}}, manifest["hash"])
 
 
-def test_fingerprints_do_not_depend_on_how_text_is_cut_and_stay_few(monkeypatch):
+def test_fingerprints_do_not_depend_on_how_text_is_cut_and_a_summary_stays_small(monkeypatch):
     documents = marked(30, rng := random.Random(0))
     whole = content.of_texts([each] for each in documents)[0]
     monkeypatch.setattr(prints, "_AT_ONCE", 100)
     assert bytes(content.of_texts(textwrap.wrap(x, rng.randint(9, 300)) for x in documents)[0]) == bytes(
         whole
     )
-    monkeypatch.setattr(prints, "_MOST", 800)
-    few = content.of_texts([f"Title {each}"] for each in documents[:20])[0]
+    monkeypatch.setattr(prints, "SUMMARY", 800)
+    few = prints.collect(content.scan_texts([f"Title {each}"] for each in documents[:20]), summary=True)[0]
     assert len(few.entries) <= 820 < len(whole.entries) * 2 / 3
     assert whole.within(few).tolist() == [True] * 20 + [False] * 10
 

@@ -35,10 +35,12 @@ def test_the_published_chorales(data_dir):
         expected = [
             " ".join(str(int(p)) for p in np.ravel(c)) for c in json.loads(published.read_text())[key]
         ]
-        assert [text.replace("rest", "-1") for text in documents(task, split)] == expected
         assert len(expected) == count
+        if split == "test":
+            del expected[69]  # training has over a fifth of it
+        assert [text.replace("rest", "-1") for text in documents(task, split)] == expected
     other = toys.task("task=jsb", f"data.path={data_dir}/jsb/jsb-chorales-16th.json")
-    assert len(other.dataset.splits["test"].tokens) == 77 + 4 * 18_900
+    assert len(other.dataset.splits["test"].tokens) == 76 + 4 * (18_900 - 196)
     assert task.vocab_size == 90
 
 
