@@ -56,7 +56,7 @@ def test_a_run_gives_its_logits_and_its_text(folder):
 
 
 def test_a_run_is_reported_and_resumes(folder, monkeypatch):
-    monkeypatch.setattr("pe_jax.evaluation.plots.render", lambda figure, kind: b"")
+    monkeypatch.setattr("pe_jax.evaluation.plots.render", lambda *figure: b"")
     assert main(["report", str(folder / "run"), f"--out={folder}/report"]) == 0
     before, places = (
         processes.losses(folder / "run"),

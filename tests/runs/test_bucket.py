@@ -60,7 +60,7 @@ def losses(folder):
 
 
 def test_the_whole_life_of_a_run(tiny, root, store, other, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("pe_jax.evaluation.plots.render", lambda figure, kind: b"")
+    monkeypatch.setattr("pe_jax.evaluation.plots.render", lambda *figure: b"")
     monkeypatch.setenv("PE_JAX_CACHE", str(tmp_path / "cache"))
     other.put(tiny[0].partition("=")[2], f"{root}/corpus", recursive=True)
     mark_folders(other, root, "runs/one/")
