@@ -19,7 +19,6 @@ from pe_jax.errors import UserError, require
 from pe_jax.evaluation import named, plots, results
 from pe_jax.evaluation.base import Evaluation, Job, ModelEvaluation, Progress, Rows, digest, no_progress
 from pe_jax.models import precision
-from pe_jax.runs import run
 from pe_jax.runs.sources import ModelSource
 from pe_jax.training import inputs
 
@@ -111,9 +110,9 @@ def _in_bucket(pattern: str) -> list[object]:
 def _recalled(evaluation: Evaluation, job: Job, made_from: str) -> Rows | None:
     """What the job gave before, if every host finds that."""
     source, rows = job.source, None
-    if source.folder is not None:
+    if (folder := source.results) is not None:
         about = results.about(evaluation, job.targets, source.variant, source.step)
-        rows = results.recall(source.folder / run.RESULTS, about, made_from, source.name)
+        rows = results.recall(folder, about, digest(made_from, source.checksum), source.name)
     return rows if hosts.gather(rows is not None).all() else None
 
 
@@ -126,9 +125,9 @@ def _measure(evaluation: Evaluation, job: Job, made_from: str, advance: Progress
         # A row keeps any digest of its own: a task of the harness finds its items only as it runs.
         rows = [row | about | row for row in job.measure(loaded, progress=advance)]
     hosts.agree({f"the targets of {source.name}": sorted({row["targets"] for row in rows})})
-    if source.folder is not None and hosts.is_leader():
+    if hosts.is_leader() and (folder := source.results) is not None:
         with unless_read_only("the results"):
-            results.store(source.folder / run.RESULTS, rows, made_from)
+            results.store(folder, rows, digest(made_from, source.checksum))
     return rows
 
 

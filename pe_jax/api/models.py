@@ -31,7 +31,8 @@ Names = Name | Iterable[Name]
 def listed(runs: Names) -> list[str | ModelSource]:
     """One run or several, each once."""
     each = [runs] if isinstance(runs, str | os.PathLike | Trained) else runs
-    return list(dict.fromkeys(x._source if isinstance(x, Trained) else os.fspath(x) for x in each))
+    distinct = dict.fromkeys(x if isinstance(x, Trained) else os.fspath(x) for x in each)
+    return [x._current() if isinstance(x, Trained) else x for x in distinct]
 
 
 def location(name: str | ModelSource) -> str:

@@ -117,7 +117,7 @@ def run_all(
             log.error("In %s, %s. The sweep goes on.", config.run_dir, error)
             failures.append(f"{config.run_dir} at step {error.step}")
         else:
-            finished.append(Trained(sources.one(config.run_dir, trust_code=True, objects=config.objects)))
+            finished.append(Trained(sources.pinned(config.run_dir, config.objects)))
     if failures:
         raise RunsDiverged(
             f"{len(failures)} of {len(configs)} runs diverged: {'; '.join(failures)}", finished
@@ -176,8 +176,10 @@ def _plain(value: Any, key: str) -> Any:
         return value.tolist()
     if isinstance(value, list | tuple | range):
         return [_plain(each, key) for each in value]
-    if isinstance(value, Trained | os.PathLike):
-        return os.fspath(value._source.name if isinstance(value, Trained) else value)
+    if isinstance(value, Trained):
+        return value._current().name_to_start_from()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, dict) and (key.startswith("arms.") or key.endswith("length_schedule")):
         return value
     hint = ": make an instance of it" * dataclasses.is_dataclass(value) * isinstance(value, type)

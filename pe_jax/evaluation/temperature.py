@@ -85,7 +85,7 @@ class Temperature(ModelEvaluation):
             "+temperature" in line, f"{source.name} has no layer without a window, so it has nothing to fit"
         )
         return {
-            "init_from": source.name,
+            "init_from": source.name_to_start_from(),
             "run_dir": str(storage.path(self.out) / storage.path(source.name).name),
             "seed": source.seed,
             "model.encoding": line,

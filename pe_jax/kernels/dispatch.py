@@ -22,6 +22,7 @@ from pe_jax.kernels.call import Operands, Options, Result
 log = logging.getLogger(__name__)
 
 IMPLEMENTATIONS = ("reference", "xla", "tpu", "gpu", "cudnn")
+CHECKED = "checked"  # which stands for the fastest of those that passes its check on this chip
 
 # Fastest first; `xla` serves whatever these refuse.
 _PREFERRED = {"tpu": ("tpu",), "gpu": ("cudnn", "gpu")}
@@ -48,8 +49,14 @@ _record: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("r
 
 def load(name: str) -> ModuleType:
     """Imports an implementation on first use, since Pallas is slow to load."""
-    require_choice("implementation", name, IMPLEMENTATIONS)
+    if name != CHECKED:
+        require_choice("implementation", name, IMPLEMENTATIONS)
     return importlib.import_module(f"pe_jax.kernels.{name}")
+
+
+def has_kernels() -> bool:
+    """Whether anything but plain XLA may be chosen on this chip."""
+    return chips.current().platform in _PREFERRED
 
 
 def choose(name: str | None, options: Options, operands: Operands) -> Choice:

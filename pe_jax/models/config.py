@@ -9,7 +9,7 @@ from pe_jax.encodings import parse
 from pe_jax.encodings.limits import WIDEST, require_at_most
 from pe_jax.errors import require, require_choice, require_positive
 from pe_jax.kernels import contract
-from pe_jax.kernels.dispatch import IMPLEMENTATIONS
+from pe_jax.kernels.dispatch import CHECKED, IMPLEMENTATIONS
 from pe_jax.kernels.tokens import FARTHEST
 from pe_jax.models.pattern import Entry, LayerKind, entries, period
 from pe_jax.models.variants import LAYOUTS, MLPS
@@ -100,7 +100,8 @@ class ModelConfig:
             not self.special_tokens or (len(self.special_tokens) == 3 and not self.causal),
             "model.special_tokens are three numbers, for an encoder's mask, first and last tokens",
         )
-        require_choice("model.attention", self.attention or "xla", IMPLEMENTATIONS)
+        if self.attention not in (None, CHECKED):
+            require_choice("model.attention", self.attention, IMPLEMENTATIONS)
         _qk_norm(None, self.qk_norm, "model.qk_norm")
         for name, rate in (("dropout", self.dropout), ("attention_dropout", self.attention_dropout)):
             require(0 <= rate < 1, f"model.{name} must be in [0, 1), not {rate}")

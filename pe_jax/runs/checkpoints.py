@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 import logging
 import os
 import re
@@ -50,11 +51,24 @@ def place(folder: epath.Path) -> epath.Path:
     return found
 
 
-def load_newest(folder: epath.Path, like: Items) -> tuple[int, Items] | None:
-    """The newest checkpoint that is whole, laid out as `like`, and its step. None if there never was one."""
+def checksum(folder: epath.Path, step: int | None) -> int | None:
+    """The checksum that was stored with that step's weights, or None if the checkpoint is gone or damaged."""
+    try:
+        metadata = json.loads((folder / str(step) / "_CHECKPOINT_METADATA").read_bytes())
+        return metadata["custom_metadata"]["checksums"]["weights"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def load_newest(folder: epath.Path, like: Items, only: int | None = None) -> tuple[int, Items] | None:
+    """The newest checkpoint that is whole, laid out as `like`, and its step. None if there never was one.
+
+    With `only`, no checkpoint of another step will do.
+    """
     problems: list[str] = []
     folder = storage.resolved(folder)
-    for step in reversed(hosts.exchange(steps(folder))[0]):  # beside a live trainer, their lists may differ
+    finished = hosts.exchange(steps(folder))[0]  # beside a live trainer, the hosts' lists may differ
+    for step in reversed(finished) if only is None else [only]:
         with _failing_quietly() as failures, jax.set_mesh(None):
             loaded = _load(folder / str(step), like)
         if not failures:

@@ -1,7 +1,6 @@
 """Trained runs and public models, from Python."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,7 +25,7 @@ from pe_jax.models import capture, precision, weights
 from pe_jax.models.generation import Sampling
 from pe_jax.models.language import LanguageModel
 from pe_jax.models.pattern import entries
-from pe_jax.runs import export, metrics, run, sources
+from pe_jax.runs import export, held, metrics, run, sources
 from pe_jax.tasks.own import Task
 
 
@@ -34,15 +33,16 @@ class Trained:
     """A trained model, as `load`, `pe.train` and `pe.sweep` give it.
 
     The methods need a decoder or a masked encoder; for any other model, call its `module`. A decoder that reads
-    tags uses its own guesses.
+    tags uses its own guesses. Whatever it computes, evaluates or exports is of the weights that it was opened with,
+    even if its run is trained further, together with any change that you make to `module`.
 
     Attributes:
         directory: The run's folder, or None for a public model.
         train_length: The length that the model was trained at.
     """
 
-    def __init__(self, source: sources.ModelSource) -> None:
-        self._source = source
+    def __init__(self, source: sources.ModelSource, reading: held.Reading | None = None) -> None:
+        self._source, self._reading = source, reading
         self.directory: epath.Path | None = source.folder
         self.train_length: int = source.train_length
 
@@ -67,7 +67,7 @@ class Trained:
     @property
     def encodings(self) -> list[Encoding]:
         """The encoding of each layer."""
-        body = self._source.abstract_model().body
+        body = self._current().abstract_model().body
         return [kind.encoding for kind in body.pattern] * (body.config.layers // len(body.pattern))
 
     def encode(self, text: str) -> Int[np.ndarray, "T"]:
@@ -257,7 +257,7 @@ class Trained:
         Example:
             model = transformers.AutoModelForCausalLM.from_pretrained(run.export("exported"), trust_remote_code=True)
         """
-        return export.write(self._source, os.fspath(folder), dtype, lambda: self.module)
+        return export.write(self._current(), os.fspath(folder), dtype, lambda: self.module)
 
     def for_harness(self, *, context: int | None = None, seed: int = 0) -> Any:
         """Wraps the model for lm-evaluation-harness, which needs the `harness` extra.
@@ -276,10 +276,16 @@ class Trained:
 
         return HarnessModel(self._loaded, context=context, seed=seed)
 
-    @functools.cached_property
+    def _current(self) -> sources.ModelSource:
+        """The model as it is now. One that has not been read stays so, since a whole sweep may not fit in memory."""
+        return self._source if self._reading is None else held.Held(self._source, self._reading)
+
+    @property
     def _loaded(self) -> LoadedModel:
-        with jax.core.eval_context():  # the first use may be inside `jax.jit`
-            return self._source.load()
+        if self._reading is None:
+            with jax.core.eval_context():  # the first use may be inside `jax.jit`
+                self._reading = held.Reading.of(self._source)
+        return self._reading.loaded
 
     @property
     def _language(self) -> LanguageModel:
@@ -342,9 +348,7 @@ def load(
     if scaling is not None:
         source = sources.Scaled(source, scaling)
         require(source.changes_model(), f"the scaling {scaling} changes nothing in {name}")
-    opened = Trained(source)
-    opened._loaded = source.load()
-    return opened
+    return Trained(source, held.Reading.of(source))
 
 
 def _require_made_with(source: sources.ModelSource, given: list[str]) -> None:

@@ -49,11 +49,25 @@ class Run:
         self.written = loading.build(files.read(folder / CONFIG))
         self.code = code.Stored(self.written, folder)
         self.config = self.code.config()
+        self._is_pinned = False
 
     @functools.cached_property
     def step(self) -> int | None:
         """The step of the weights that `model` last gave. Until then, that of the newest checkpoint, if any."""
         return max(checkpoints.steps(self.folder / CHECKPOINTS), default=None)
+
+    @functools.cached_property
+    def checksum(self) -> int | None:
+        """Of the weights of `step`. It tells them from others that were later saved at the same step."""
+        return checkpoints.checksum(self.folder / CHECKPOINTS, self.step)
+
+    def pin(self) -> None:
+        """Has `model` give the weights that are the newest now, however the run is trained afterwards."""
+        self._is_pinned = self.checksum is not None
+
+    def is_stored(self) -> bool:
+        """Whether the folder still has the weights of `step`."""
+        return self.checksum == checkpoints.checksum(self.folder / CHECKPOINTS, self.step)
 
     @property
     def encoding(self) -> str:
@@ -152,15 +166,21 @@ class Run:
         return jax.eval_shape(lambda: task.model(config, jax.random.key(0)))
 
     def model(self, mesh: Mesh) -> Any:
-        """The model of the newest whole checkpoint, on `mesh`. `step` then says which that was."""
+        """The model of the newest whole checkpoint, or of the pinned one, on `mesh`. `step` then says which."""
+        require(
+            not self._is_pinned or self.is_stored(),
+            f"{self.folder} no longer has the weights that it had at step {self.step}: open it again",
+        )
         structure, shapes = weights.split(self.abstract_model())
+        like = {"weights": sharding.placed(shapes, mesh)}
         loaded = checkpoints.load_newest(
-            self.folder / CHECKPOINTS, {"weights": sharding.placed(shapes, mesh)}
+            self.folder / CHECKPOINTS, like, self.step if self._is_pinned else None
         )
         if loaded is None:
             cause = " yet" if self.diverged_at is None else f": it diverged at step {self.diverged_at}"
             raise UserError(f"{self.folder} has no checkpoint{cause}")
         self.step, items = loaded
+        self.checksum = checkpoints.checksum(self.folder / CHECKPOINTS, self.step)
         return structure.merge(items["weights"])
 
 

@@ -21,6 +21,7 @@ from pe_jax.encodings.base import Encoding
 from pe_jax.errors import UserError, require, require_choice
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.models import pattern, precision, public, sharding, weights
+from pe_jax.models.checked import with_checked_kernels
 from pe_jax.models.config import DTYPES
 from pe_jax.models.language import LanguageModel
 from pe_jax.models.tagged import MODES, TaggedDecoder
@@ -36,7 +37,7 @@ class ModelSource(abc.ABC):
     name: str
     train_length: int
     stop_tokens: tuple[int, ...] = ()  # that end a generation, in place of the separator
-    folder: epath.Path | None = None  # of a run, where its results are kept
+    folder: epath.Path | None = None  # of a run
     code_files: Sequence[str] = ()  # that making the model would import
     variant: str | None = None  # what was changed after training, such as a scaling
     seed: int = 0
@@ -47,6 +48,24 @@ class ModelSource(abc.ABC):
     def step(self) -> int | None:
         """Of the weights that were last loaded, after any fall-back. Before that, of a run's newest checkpoint."""
         return None
+
+    @property
+    def checksum(self) -> int | None:
+        """Of a run's weights at that step."""
+        return None
+
+    @property
+    def results(self) -> epath.Path | None:
+        """The folder in which its results are kept, if they are."""
+        return None if self.folder is None else self.folder / run.RESULTS
+
+    def is_stored(self) -> bool:
+        """Whether its folder still has the weights of `step`."""
+        return True
+
+    def name_to_start_from(self) -> str:
+        """Its name, for `init_from`. It raises if that would give a new run other weights than these."""
+        return self.name
 
     @abc.abstractmethod
     def tokenizer(self) -> Tokenizer: ...
@@ -102,9 +121,10 @@ class ModelSource(abc.ABC):
         return self if is_same else _Cast(self, str(dtype))
 
     def load(self) -> LoadedModel:
-        """The model on the active mesh, or else on every device."""
+        """The model on the active mesh, or else on every device. It checks each kernel before it trusts it."""
         mesh = jax.sharding.get_mesh()
         model = self.model(sharding.make_mesh(sharding.MeshConfig()) if mesh.empty else mesh)
+        model = with_checked_kernels(model)
         tagger = self.tagger if model.given_inputs else None
         return LoadedModel(self.name, model, self.tokenizer(), self.train_length, self.stop_tokens, tagger)
 
@@ -114,14 +134,29 @@ class _Trained(ModelSource):
         self, folder: epath.Path, trust_code: bool, parser: str | None, objects: Sequence[str] = ()
     ) -> None:
         self._run, self._parser = run.Run(folder, trust_code=trust_code, given=objects), parser
-        self.name, self.folder, train = os.fspath(folder), folder, self._run.config.train
-        self.train_length = train.length_at(self._run.step) if train.length_schedule else train.length
+        self.name, self.folder = os.fspath(folder), folder
+        self.train_length = self._run.config.train.length_at(self._run.step)
         self.code_files, self.seed = self._run.config.code_files, self._run.config.seed
         self.syntax, self.diverged_at = self._run.manifest["data"]["syntax"], self._run.diverged_at
 
     @property
     def step(self) -> int | None:
         return self._run.step
+
+    @property
+    def checksum(self) -> int | None:
+        return self._run.checksum
+
+    def is_stored(self) -> bool:
+        return self._run.is_stored()
+
+    def name_to_start_from(self) -> str:
+        newest = run.Run(self._run.folder)
+        require(
+            (newest.step, newest.checksum) == (self.step, self.checksum),
+            f"{self.name} has been trained since it was opened at step {self.step}: open it again",
+        )
+        return self.name
 
     def tokenizer(self) -> Tokenizer:
         return self._run.tokenizer()
@@ -131,6 +166,7 @@ class _Trained(ModelSource):
 
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
         model, steps = self._run.model(mesh), self._run.config.train.steps
+        self.train_length = self._run.config.train.length_at(self.step)  # which may be another step now
         if self.step != steps:
             state = "is unfinished" if self.diverged_at is None else f"diverged at step {self.diverged_at}"
             log.warning("%s %s: these are its weights at step %s of %d.", self.name, state, self.step, steps)
@@ -273,19 +309,35 @@ class _Public(ModelSource):
         return self if super().in_dtype(dtype) is self else _Cast(_Public(self.name, dtype), str(dtype))
 
 
-class _Variant(ModelSource):
-    """Another source's model, changed."""
+class Wrapper(ModelSource):
+    """Another source's model. Any `variant` names what was changed."""
 
-    def __init__(self, source: ModelSource, variant: str) -> None:
-        self._source, self.name, self.variant = source, f"{source.name} + {variant}", variant
+    def __init__(self, source: ModelSource, variant: str | None) -> None:
+        self._source, self.folder, self.diverged_at = source, source.folder, source.diverged_at
         self.train_length, self.stop_tokens, self.seed = source.train_length, source.stop_tokens, source.seed
-        self.folder = source.folder
-        if source.variant:
-            self.variant = f"{source.variant} + {variant}"
+        self.name = f"{source.name} + {variant}" if variant else source.name
+        self.variant = " + ".join(filter(None, [source.variant, variant])) or None
 
     @property
     def step(self) -> int | None:
         return self._source.step
+
+    @property
+    def checksum(self) -> int | None:
+        return self._source.checksum
+
+    @property
+    def results(self) -> epath.Path | None:
+        return self._source.results
+
+    def is_stored(self) -> bool:
+        return self._source.is_stored()
+
+    def name_to_start_from(self) -> str:
+        raise UserError(f"a run cannot start from {self.name}: give its settings the change instead")
+
+    def trained_on(self, but: str | None = None) -> list[Prints]:
+        return self._source.trained_on(but)
 
     def tokenizer(self) -> Tokenizer:
         return self._source.tokenizer()
@@ -312,13 +364,15 @@ class _Variant(ModelSource):
         return self._apply(self._source.abstract_model())
 
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
-        return self._apply(self._source.model(mesh))
+        model = self._source.model(mesh)
+        self.train_length = self._source.train_length
+        return self._apply(model)
 
     def _apply(self, model: LanguageModel) -> LanguageModel:
         return model
 
 
-class _Cast(_Variant):
+class _Cast(Wrapper):
     """In another dtype."""
 
     def __init__(self, source: ModelSource, dtype: str) -> None:
@@ -332,7 +386,7 @@ class _Cast(_Variant):
         return precision.held_in(model, self._dtype)
 
 
-class Scoring(_Variant):
+class Scoring(Wrapper):
     """A model that reads tags, in one of the ways to score it."""
 
     def __init__(self, source: ModelSource, mode: str) -> None:
@@ -343,7 +397,7 @@ class Scoring(_Variant):
         return model.in_mode(self._mode) if isinstance(model, TaggedDecoder) else model
 
 
-class Scaled(_Variant):
+class Scaled(Wrapper):
     """With a scaling in each RoPE, such as "yarn(factor=4)", or on the logits of each global layer."""
 
     def __init__(self, source: ModelSource, scaling: str) -> None:
@@ -363,7 +417,7 @@ class Scaled(_Variant):
         return model
 
 
-class Untrained(_Variant):
+class Untrained(Wrapper):
     """The same architecture with new random weights: the control for what training did."""
 
     def __init__(self, source: ModelSource) -> None:
@@ -393,6 +447,13 @@ def find(
     if public.is_public(name):
         return [_Public(name)]
     return [_Trained(folder, trust_code, parser, objects) for folder in run.find(name)]
+
+
+def pinned(name: str, objects: Sequence[str]) -> ModelSource:
+    """A run that this process has just trained. Its weights are these, whenever they come to be read."""
+    source = _Trained(storage.path(name), True, None, objects)
+    source._run.pin()
+    return source
 
 
 def one(name: str, **options: Any) -> ModelSource:

@@ -18,11 +18,13 @@ from pe_jax import hosts, storage
 from pe_jax.config.sections import Config, Stage, flatten
 from pe_jax.errors import RunError, UserError, optional, require
 from pe_jax.evaluation import schedule
+from pe_jax.kernels import preflight
 from pe_jax.kernels.dispatch import Choice
 from pe_jax.models import sharding
+from pe_jax.models.checked import with_checked_kernels
 from pe_jax.runs import checkpoints, run
 from pe_jax.tasks.base import Batch, Task
-from pe_jax.training import batches, inputs, limits, preflight, stages, trackers, warm_start
+from pe_jax.training import batches, inputs, limits, stages, trackers, warm_start
 from pe_jax.training.monitor import Monitor
 from pe_jax.training.step import Program, State
 
@@ -232,8 +234,11 @@ class Trainer:
 
     def _evaluate(self, folder: epath.Path, state: State, step: int) -> dict[str, float]:
         scalars: dict[str, float] = {}
+        model = with_checked_kernels(
+            self.program.structure.merge(state.weights)
+        )  # at other shapes than a step's
         for name, evaluate in self._evaluations.items():
-            rows, own = evaluate(folder.name, self.program.structure.merge(state.weights), step)
+            rows, own = evaluate(folder.name, model, step)
             scalars |= own
             if hosts.is_leader() and step:
                 storage.write_json(folder / run.RESULTS / f"{name}.json", rows)

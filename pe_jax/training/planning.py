@@ -10,11 +10,11 @@ import jax
 
 from pe_jax.config.sections import Config
 from pe_jax.errors import UserError, require, require_choice
-from pe_jax.kernels import chips
+from pe_jax.kernels import chips, preflight
 from pe_jax.kernels.gpu import cards
 from pe_jax.kernels.tpu import topology as tpu
 from pe_jax.models import sharding
-from pe_jax.training import preflight, stages
+from pe_jax.training import stages
 from pe_jax.training.step import Program
 
 _MOST_CARDS = 4096

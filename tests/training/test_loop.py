@@ -9,7 +9,7 @@ import pytest
 
 from pe_jax import storage
 from pe_jax.cli import main
-from pe_jax.kernels import dispatch, parity, reference
+from pe_jax.kernels import dispatch, parity, preflight, reference
 from pe_jax.runs import checkpoints, lock
 from tests import processes
 
@@ -142,7 +142,8 @@ def test_a_kernel_that_fails_its_check_is_replaced_loudly(tiny, tmp_path, monkey
     monkeypatch.setattr(dispatch, "_compiled", lambda name, *call: dispatch.load(name).attend(*call))
     monkeypatch.setattr(
         parity, "_results", parity._results.__wrapped__
-    )  # both remember an implementation by name
+    )  # these remember an implementation by name
+    monkeypatch.setattr(preflight, "_matches", preflight._matches.__wrapped__)
     monkeypatch.setattr(dispatch, "load", lambda name: kernels.get(name) or real(name))
     assert main(["train", *tiny, f"run_dir={tmp_path}", "model.attention=cudnn", "train.steps=1"]) == 0
     assert f"{faulty[0]!r} ATTENTION KERNEL FAILED ITS CHECK" in capsys.readouterr().err

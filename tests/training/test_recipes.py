@@ -14,9 +14,10 @@ from pe_jax.cli import main
 from pe_jax.config import loading
 from pe_jax.data import cache, mixture
 from pe_jax.errors import UserError
+from pe_jax.kernels import preflight
 from pe_jax.models import sharding
 from pe_jax.runs import checkpoints, sources
-from pe_jax.training import batches, loop, planning, preflight, stages
+from pe_jax.training import batches, loop, planning, stages
 from tests import processes, toys
 from tests.data.test_splits import marked, save, texts
 from tests.data.test_tokenised import flat
