@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from pe_jax.data import text
+from pe_jax.data import split_names, splits, text
 from pe_jax.data.records import Record
 from pe_jax.data.tokenizers import Symbols
 from pe_jax.data.writer import Piece
@@ -19,7 +19,7 @@ VOICES = 4
 
 _REST, _PITCHES = -1, range(21, 109)  # a piano's
 _TOKENS = {pitch: token for token, pitch in enumerate([_REST, *_PITCHES], 1)}
-_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
+_KEYS = "train", "valid", "test"  # as the published file names its splits
 
 
 def tokenizer() -> Symbols:
@@ -29,7 +29,10 @@ def tokenizer() -> Symbols:
 def read(path: epath.Path) -> Iterator[Piece]:
     """Each chorale: the four voices of one step, from soprano to bass, and then those of the next."""
     whole, short = Record(text.read_json(path), str(path)), 0
-    for key, split in _SPLITS.items():
+    keys = list(whole.content) if isinstance(whole.content, dict) else []
+    said = split_names.told_apart(list(map(split_names.named, keys)), keys)
+    for place, split in enumerate(splits.NAMES):
+        key = keys[said.index(place)] if place in said else _KEYS[place]
         for steps, where in whole.each(key):
             require(
                 isinstance(steps, list) and steps, f"{where}: a chorale is a list of steps, not {steps!r:.60}"

@@ -8,11 +8,10 @@ import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import conllu, rows, rules, text, tokenised
+from pe_jax.data import conllu, layouts, rows, rules, text, tokenised
 from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.errors import UserError, require
 
@@ -22,7 +21,7 @@ Document = Iterable[Piece]
 
 TEXT_FIELD = "text"
 
-_MASK = "attention_mask"
+_IDS = "input_ids"
 _BOOKKEEPING = re.compile(r"state\.json|cache-\w+\.arrow")  # in a folder that Hugging Face's `datasets` saved
 _STRAY = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 # What comes with a data set and is no part of it. A longer name counts only if it starts in capitals.
@@ -47,6 +46,9 @@ def files(pattern: str | None, what: str = "corpus") -> list[epath.Path]:
     if pattern is None:
         return _standard_library()
     root = storage.path(pattern)
+    prefix = pattern.removesuffix(layouts.INDEX)  # by which Megatron names a pair of files
+    if (root.suffix == layouts.INDEX or not root.exists()) and _is_megatron(prefix):
+        root = storage.path(f"{prefix}.bin")
     if root.exists():
         matches = [root]
     elif storage.is_local(root):
@@ -110,18 +112,25 @@ def _treebank(path: epath.Path) -> Iterator[Document]:
 def _records(
     path: epath.Path, field: str, tokenizer: Callable[[epath.Path], Tokenizer]
 ) -> Iterator[Document]:
-    names = [field, *["input_ids"] * (field == TEXT_FIELD)]
-    for where, record in rows.read(path, [*names, _MASK]):
+    names = [field, *[_IDS] * (field == TEXT_FIELD)]
+    for where, record in rows.read(path, [*names, *tokenised.FIELDS]):
         content = record[name := rows.field(record, names, where, "data.text_field")]
-        if isinstance(content, list | np.ndarray) and not isinstance(next(iter(content), 0), str | dict):
-            yield from tokenised.of_row(content, record.get(_MASK), tokenizer(path), where)
+        if tokenised.is_ids(content):
+            tokenised.require_every_target(content, record, where)
+            yield from tokenised.of_row(content, record, tokenizer(path), where)
             continue
+        if _IDS in names and tokenised.is_ids(record.get(_IDS)):  # the text was kept beside its ids
+            tokenised.require_every_target(record[_IDS], record, where)
         require(
             isinstance(content, str),
             f"{where}: {name!r} must be text or a list of token ids, not {content!r:.40}",
         )
         if content.strip():
             yield _PIECE.findall(content)
+
+
+def _is_megatron(prefix: str) -> bool:
+    return not re.search(r"[*?[]", prefix) and storage.path(prefix + layouts.INDEX).exists()
 
 
 def _is_stray(path: epath.Path) -> bool:

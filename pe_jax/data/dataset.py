@@ -203,7 +203,8 @@ class Dataset:
         if self._mapped:
             source = views.Chain(self._files) if self._files[1:] else self._files[0]
             starts = stored("starts", OFFSETS, records)
-            columns["tokens"] = views.Records(source, starts, offsets, self._mapped["separator"])
+            separator, dtype = self._mapped["separator"], self.manifest["columns"]["tokens"]
+            columns["tokens"] = views.Records(source, starts, offsets, separator, dtype)
         else:
             columns = {key: stored(key, dtype, tokens) for key, dtype in self.manifest["columns"].items()}
         return Split(columns, offsets, functools.cache(functools.partial(self._prints, name)))

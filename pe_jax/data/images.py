@@ -2,20 +2,21 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import functools
 import hashlib
 import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
 from jaxtyping import UInt8
 
 from pe_jax import storage
-from pe_jax.data import prints, records, splits
+from pe_jax.data import deep_images, image_folders, prints, records, rules, splits, text
 from pe_jax.data.writer import Writer
 from pe_jax.errors import UserError, optional, require
 
@@ -26,8 +27,6 @@ Pixels = UInt8[np.ndarray, "height width 3"]
 
 SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"
 _FORMATS = "JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM"  # Pillow's names; some others run a program
-_SPLITS = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(("test", "testing"), "test")
-_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 _HEAD = np.dtype([("label", "<u4"), ("number", "<u4")])  # of a record; the number is its item's
 _AT_ONCE = 256
 
@@ -47,38 +46,77 @@ def files(folder: str) -> list[epath.Path]:
 
 def items(folder: str, found: Sequence[epath.Path], hold_out_every: int) -> list[Item]:
     """An item for each file. Without a folder for validation, some of each class's images are held out."""
-    places = [file.parts[len(storage.path(folder).parts) :] for file in found]
-    tops = {parts[0]: _SPLITS.get(parts[0].lower()) for parts in places}
-    named = set(filter(None, tops.values()))
-    is_divided = "train" in named and (len(named) > 1 or len(tops) == 1)  # a train may be a class
-    counts, result = collections.Counter[str](), []
-    for file, parts in zip(found, places, strict=True):
-        split = tops[parts[0]] if is_divided else "train"
-        if split is None:
-            raise UserError(f"{folder} has folders for {' and '.join(sorted(named))}, but {file} is in none")
-        require(
-            len(parts) > 1 + is_divided, f"{file} has no class: put it in a folder with that class's name"
-        )
-        label = parts[is_divided]
-        if split == "train" and not (is_divided and "validation" in named):
-            split = splits.NAMES[int(splits.turns(np.array(counts[label]), hold_out_every))]
-            counts[label] += 1
-        result.append(Item(split, label, functools.partial(read, file)))
-    return result
+    paths = [file.parts[len(storage.path(folder).parts) :] for file in found]
+    places, labels = image_folders.splits_and_classes(folder, paths)
+    if splits.VALIDATION not in places:
+        counts = collections.Counter[str]()
+        for number, label in enumerate(labels):
+            if places[number] == splits.TRAIN:
+                places[number] = int(splits.turns(np.array(counts[label]), hold_out_every))
+                counts[label] += 1
+
+    training = [file for file, place in zip(found, places, strict=True) if place == splits.TRAIN]
+    value_range = deep_images.shared(lambda: deep_images.range_of(_deep_values(training)))
+    reader = functools.partial(read, value_range=value_range if rules.version() == rules.LATEST else None)
+    return [
+        Item(splits.NAMES[place], label, functools.partial(reader, file))
+        for file, place, label in zip(found, places, labels, strict=True)
+    ]
 
 
-def read(path: epath.Path, size: Size) -> Pixels:
-    """The image, upright and in RGB, scaled to cover `size` and cut to it about its centre."""
+def read(
+    path: epath.Path, size: Size, value_range: Callable[[], deep_images.Range | None] | None = lambda: None
+) -> Pixels:
+    """The image, upright and in RGB, scaled to cover `size` and cut to it about its centre.
+
+    Args:
+        path: The image's file.
+        size: The height and width to give it.
+        value_range: Finds the range of its set's values, if it has over 8 bits. If that finds none, the image's own
+            is used. None takes the upper 8 of 16 bits, as earlier `rules` did.
+    """
     pillow, ops = optional("PIL.Image", "images"), optional("PIL.ImageOps", "images")
-    try:
-        image = ops.exif_transpose(pillow.open(io.BytesIO(path.read_bytes()), formats=_FORMATS))
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
-            image = pillow.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
+    with _opened(path) as stored:
+        is_deep_colour = deep_images.is_colour(stored)
+        image = ops.exif_transpose(stored)
+        if deep_images.is_grey(image):
+            image = pillow.fromarray(_scaled(path, np.asarray(image), value_range))
+        elif is_deep_colour and value_range:
+            deep_images.require_wide_colour(path, np.asarray(image.convert("RGB")))
         if image.mode == "F":
             raise ValueError("its pixels are floats, whose range is not known")
         if image.has_transparency_data:
             image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return np.asarray(ops.fit(image.convert("RGB"), size[::-1], pillow.Resampling.BICUBIC))
+
+
+def _scaled(
+    path: epath.Path, values: np.ndarray, value_range: Callable[[], deep_images.Range | None] | None
+) -> np.ndarray:
+    if value_range is None:
+        return deep_images.to_bytes(values, *deep_images.SIXTEEN_BITS)
+    ends = value_range() or deep_images.range_of([values]) or deep_images.SIXTEEN_BITS
+    scaled = deep_images.to_bytes(values, *ends)
+    deep_images.require_detail(path, values, scaled, ends)
+    return scaled
+
+
+def _deep_values(paths: Sequence[epath.Path]) -> Iterator[np.ndarray]:
+    for path in paths:
+        with _opened(path) as image:
+            if deep_images.is_grey(image):
+                yield np.asarray(image)
+
+
+@contextlib.contextmanager
+def _opened(path: epath.Path) -> Iterator[Any]:
+    """The image, which is decoded when it is first used. A fault in its file is named."""
+    pillow = optional("PIL.Image", "images")
+    try:
+        text.require_fetched(path, content := path.read_bytes())
+        yield pillow.open(io.BytesIO(content), formats=_FORMATS)
+    except UserError:
+        raise
     except pillow.UnidentifiedImageError:
         raise UserError(f"{path} is not an image in any of the formats {', '.join(_FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:

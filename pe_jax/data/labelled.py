@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from etils import epath
 
-from pe_jax.data import records, tables
+from pe_jax import storage
+from pe_jax.data import records, rules, split_names, splits, tables, text
 from pe_jax.errors import require, require_choice
 
 SUFFIXES = ".tsv", ".csv"
@@ -42,22 +43,46 @@ GLUE = {
 
 
 def files(folder: str) -> dict[str, epath.Path]:
-    """The folder's file "train", and each whose name starts with "dev". GLUE publishes no labels for its tests."""
-    found: dict[str, epath.Path] = {}
-    for path in sorted(records.files(folder, *SUFFIXES), key=lambda path: len(path.parts)):
-        name = path.name.lower().partition(".")[0]
-        if name == "train" or (name.startswith("dev") and name != "dev_ids"):  # which MRPC's folder has
-            first = found.setdefault(name, path)  # and not any in a folder below, such as GLUE's original/
-            require(
-                first == path or len(first.parts) < len(path.parts), f"{first} and {path} are both {name}"
-            )
-    require("train" in found and len(found) > 1, f"{folder} must be a folder with a train.tsv and a dev.tsv")
-    return found
+    """The folder's file "train", and each file to score, by its name.
+
+    Those are its validation files, or else its test files. GLUE has both, and publishes no labels for its tests.
+    """
+    names = {path: _name(path, storage.path(folder)) for path in records.files(folder, *SUFFIXES)}
+    places = {
+        path: split_names.said_by(name)[0] for path, name in names.items() if name != "dev_ids"
+    }  # MRPC's
+
+    def outermost(split: int) -> list[epath.Path]:  # and not any in a folder below, such as GLUE's original/
+        paths = [path for path, place in places.items() if place == split]
+        return [path for path in paths if len(path.parts) == min(len(other.parts) for other in paths)]
+
+    training = outermost(splits.TRAIN)
+    training = [path for path in training if names[path] == "train"] or training
+    scored = outermost(splits.VALIDATION) or outermost(splits.TEST)
+    if rules.version() < rules.LATEST:
+        scored = [path for path in scored if names[path].startswith("dev")]
+    require(training and scored, f"{folder} must be a folder with a train.tsv and a dev.tsv")
+
+    chosen: dict[str, epath.Path] = {}
+    for path in sorted([*training, *scored], key=lambda path: (len(path.parts), str(path))):
+        # "validation" is taken, by the rows that are held out from the training file.
+        name = "train" if path in training else "dev" if names[path] == "validation" else names[path]
+        require(chosen.setdefault(name, path) == path, f"{chosen[name]} and {path} are both {name}")
+    return chosen
+
+
+def _name(path: epath.Path, folder: epath.Path) -> str:
+    """The name of a file's folder, if that is a split's. Otherwise its own, up to any dot, or else all of its stem."""
+    if path.parent != folder and split_names.named(path.parent.name) != splits.NOWHERE:
+        return path.parent.name.lower()
+    short = path.name.lower().partition(".")[0]
+    return short if split_names.said_by(short)[0] != splits.NOWHERE else text.stem(path).lower()
 
 
 def read(path: epath.Path, layout: Layout) -> Iterator[Item]:
-    names, count = [*layout.texts, layout.label], 0
+    names, count, one_split = [*layout.texts, layout.label], 0, split_names.OneSplit()
     for where, row in tables.rows(path, *names, columns=layout.columns):
+        one_split.check(row, where)
         for name in names:
             require(name in row, f"{path} has no column {name!r}, only {', '.join(row)}")
         require(any(row[name] for name in layout.texts), f"{where}: there is no text")

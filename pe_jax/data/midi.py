@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import prints, tables, text
+from pe_jax.data import prints, split_names, splits, tables, text
 from pe_jax.data.tokenizers import Symbols, Tokens
 from pe_jax.data.writer import Piece
 from pe_jax.errors import UserError, optional, require, require_choice
@@ -112,7 +112,8 @@ def score_of(file: epath.Path) -> Any:
     """The file as symusic reads it."""
     require(file.exists(), f"{file} does not exist")
     try:
-        return _score(optional("symusic", "midi"), file.read_bytes())
+        text.require_fetched(file, content := file.read_bytes())
+        return _score(optional("symusic", "midi"), content)
     except UserError:
         raise
     except (RuntimeError, ValueError, OSError) as error:
@@ -185,7 +186,9 @@ def _is_catalogue(path: epath.Path) -> bool:
 def _listed(path: epath.Path) -> Iterator[tuple[str, Entry]]:
     for where, row in tables.rows(path, *_CATALOGUES):
         if split := row.get("split", "").lower() or None:
-            require_choice(f"split in {where}:", split, ("train", "validation", "test"))
+            place = split_names.named(split)
+            split = split if place == splits.NOWHERE else splits.NAMES[place]
+            require_choice(f"split in {where}:", split, splits.NAMES)
         for file in row.keys() & _CATALOGUES:
             composer, title = _CATALOGUES[file]
             require(row.get(title) and composer in row, f"{where}: it needs a {composer} and a {title}")

@@ -195,8 +195,9 @@ def _cached(
         config.corpus or "Python's standard library",
         tagging.COLUMN if parser or has_trees else {},
     )
+    inputs = [*files, *tokenised.indexes(files)]
     found = cache.get(
-        config.cache_dir, name, files, recipe, make_tokenizer, write, config.origin("text"), **columns
+        config.cache_dir, name, inputs, recipe, make_tokenizer, write, config.origin("text"), **columns
     )
     return tagging.control(found, config.tags, config.cache_dir).without_copies()
 

@@ -32,6 +32,8 @@ def _records(path: epath.Path, wanted: Collection[str]) -> Iterator[tuple[str, A
     arrow, number = optional("pyarrow", "data"), 0
     try:
         with path.open("rb") as file:
+            text.require_fetched(path, file.read(256))
+            file.seek(0)
             for names, batch in (_arrow if text.suffix(path) in _ARROW else _parquet)(file, wanted):
                 columns = {name: _values(batch[name]) for name in names if name in wanted}
                 for row in range(len(batch)):

@@ -1,18 +1,23 @@
 """The one way to open a user's text file: compressed or not, and however an editor saved it."""
 
 import contextlib
+import functools
 import io
 import itertools
+import logging
 import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-import charset_normalizer
+import chardet
 import jiter
 import xopen
 from etils import epath
 
+from pe_jax.data import rules
 from pe_jax.errors import UserError, require
+
+log = logging.getLogger(__name__)
 
 COMPRESSIONS = ".gz", ".zst", ".zstd", ".xz", ".bz2"
 
@@ -21,6 +26,10 @@ _LONGEST_LINE = 1 << 28  # in running text, FASTA and JSON
 LONGEST_ROW = 1 << 24  # in a file whose lines are cut into fields or words
 _LARGEST = 1 << 28  # characters, in a file that is read whole
 _MOST_MARKS = 1 << 24  # commas, colons and opening brackets in one JSON value, which bound its memory
+_SAMPLE = 1 << 13  # bytes, of lines that are not ASCII, by which an encoding is known
+_COMMONEST = "windows-1252"  # of the code pages. chardet names none for a few accents among names or symbols
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_LINE_PARTS = re.compile(rb"[^\n]{1,512}\n?")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -99,7 +108,7 @@ def _split(parts: Iterator[str]) -> Iterator[str]:
 def blocks(path: epath.Path, newline: str | None = None, longest: int = _LONGEST_LINE) -> Iterator[str]:
     """The text in runs of whole lines, in bounded memory.
 
-    It may be compressed. It is UTF-8, or else UTF-16 with its mark, or Windows-1252. A byte-order mark is dropped,
+    It may be compressed. It is UTF-8, or else in the encoding that chardet finds. A byte-order mark is dropped,
     and CRLF and CR become LF unless `newline` is given.
     """
     done, line = 0, 1
@@ -129,25 +138,28 @@ def _blocks(path: epath.Path, encoding: str, errors: str, newline: str | None, l
 
 
 def _encoding(path: epath.Path, line: int) -> str:
-    """Of a file whose `line` is not UTF-8. Other code pages, and a mixture with UTF-8, would be read wrongly."""
+    """Of a file whose `line` is not UTF-8. It is judged by its accented lines, wherever in the file they are."""
+    sample = b""
     with opened(path) as file:
-        foreign = (block for block in iter(lambda: file.read(_BLOCK), b"") if not block.isascii())
-        found = charset_normalizer.from_bytes(
-            first := next(foreign), cp_isolation=["utf_16", "utf_32", "cp1252"]
-        ).best()
-        if found and found.bom:
-            return found.encoding
-        _checked(first.decode("latin-1"), path)
-        is_mixed = any(map(_is_mostly_utf_8, itertools.chain([first], foreign)))
-    require(
-        not is_mixed,
-        f"{path}, line {line}: the text is UTF-8, but for some bytes that are damaged or in another encoding",
-    )
-    require(
-        found,
-        f"{path}, line {line}: the encoding is not UTF-8, UTF-16 or Windows-1252. Save the file as UTF-8",
-    )
-    return "cp1252"
+        for block in iter(lambda: file.read(_BLOCK), b""):
+            if block.isascii():
+                continue
+            require(
+                b"\0" in block or not _is_mostly_utf_8(block),
+                f"{path}, line {line}: the text is UTF-8, but for some bytes that are damaged or in another encoding",
+            )
+            if len(sample) < _SAMPLE:
+                sample += b"".join(part for part in _LINE_PARTS.findall(block) if not part.isascii())
+    encoding = _detected(sample[:_SAMPLE], str(path))
+    is_wide = encoding.upper().startswith(("UTF-16", "UTF-32"))
+    return encoding if is_wide or rules.version() == rules.LATEST else _COMMONEST
+
+
+@functools.lru_cache(maxsize=1 << 12)  # since a corpus is read several times
+def _detected(sample: bytes, name: str) -> str:
+    encoding = chardet.detect(sample)["encoding"] or _COMMONEST
+    log.info("Reading %s as %s.", name, encoding)
+    return encoding
 
 
 def _is_mostly_utf_8(block: bytes) -> bool:
@@ -155,11 +167,21 @@ def _is_mostly_utf_8(block: bytes) -> bool:
     return valid - plain > len(block) - valid
 
 
+def require_fetched(path: epath.Path, head: bytes) -> None:
+    """Raises if a file that starts with these bytes only stands for one that Git LFS has not fetched."""
+    require(
+        not head.startswith(_LFS_POINTER),
+        f"{path} is a Git LFS pointer, and not the data: run `git lfs pull` in its repository",
+    )
+
+
 @contextlib.contextmanager
 def opened(path: epath.Path, *, sniff: bool = True) -> Iterator[IO[bytes]]:
     """The bytes, decompressed. Without `sniff` only the name says that they are compressed, and not the content."""
     try:
         with path.open("rb") as file:
+            require_fetched(path, file.read(len(_LFS_POINTER)))
+            file.seek(0)
             is_plain = not sniff and path.suffix.lower() not in COMPRESSIONS
             with file if is_plain else xopen.xopen(file, "rb", threads=0) as plain:
                 yield plain

@@ -50,12 +50,17 @@ class Chain(View):
 
 
 class Records(View):
-    """Record n is read from `starts[n]` of the source, after the `separator` if one is given."""
+    """Record n is read from `starts[n]` of the source, after the `separator` if one is given, as `dtype`."""
 
     def __init__(
-        self, source: Any, starts: np.ndarray, offsets: np.ndarray, separator: int | None = None
+        self,
+        source: Any,
+        starts: np.ndarray,
+        offsets: np.ndarray,
+        separator: int | None = None,
+        dtype: Any = None,
     ) -> None:
-        super().__init__(offsets, source.dtype)
+        super().__init__(offsets, source.dtype if dtype is None else np.dtype(dtype))
         self._source, self._starts, self._separator = source, starts, separator
 
     def _fill(self, target: np.ndarray, part: int, start: int) -> None:

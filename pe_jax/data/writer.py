@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import dataset, fingerprinting, per_token, prints, rules, tokenised, tokenizers
+from pe_jax.data import dataset, fingerprinting, layouts, per_token, prints, rules, tokenizers
 from pe_jax.data.dataset import FORMAT, MANIFEST, MAPPED, OFFSETS, Split
 from pe_jax.data.prints import Prints
 
@@ -45,7 +45,7 @@ class Writer:
     def map(self, files: Sequence[epath.Path], vocab_size: int) -> None:
         """Leaves the tokens in these flat files. Each piece must then have its `place`."""
         for file in files:
-            path, (dtype, header, _) = Path(storage.resolved(file)), tokenised.layout(file, vocab_size)
+            path, (dtype, header, *_) = Path(storage.resolved(file)), layouts.of(file, vocab_size)
             self._starts.setdefault(file, sum(each["count"] for each in self._mapped.values()))
             self._mapped[file] = {
                 "path": str(path),

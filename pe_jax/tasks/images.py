@@ -12,7 +12,7 @@ import optax
 from etils import epath
 from jaxtyping import Array, PRNGKeyArray
 
-from pe_jax.data import cache, images, prepare, tokenizers
+from pe_jax.data import cache, images, prepare, rules, tokenizers
 from pe_jax.data.dataset import Dataset, Split
 from pe_jax.data.images import Item, Size
 from pe_jax.data.tokenizers import Tokenizer
@@ -120,7 +120,9 @@ class Images(Task):
         need = "other sizes need the images that the run was trained from"
         require(not self._is_prepared, f"{need}, and {self.data.path} is a prepared set")
         try:
-            require(self.find_dataset().hash == self.dataset.hash, f"{self.data.path} has changed")
+            stored = self.dataset
+            with rules.of_version(stored.rules):
+                require(self.find_dataset().hash == stored.hash, f"{self.data.path} has changed")
         except UserError as error:
             raise UserError(f"{need}: {error}") from None
 

@@ -12,6 +12,7 @@ from pe_jax.data import corpus, text
 from pe_jax.errors import UserError
 
 TEXT = "Café “noir”\n\n  naïve\tend\n"
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 200\n".encode()
 
 
 def read(path, field="text"):
@@ -37,19 +38,40 @@ def test_utf_8_is_never_taken_for_anything_else_and_an_accent_may_come_late(tmp_
 
 
 @pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1254", "Sabahları deniz kıyısında yürüyüş yapmayı ve balıkçıları seyretmeyi çok severdi."),  # noqa: RUF001
+        ("cp1250", "Ráno šel k řece, kde už čekali ostatní rybáři se svými čluny a sítěmi."),
+        ("cp1250", "Rano poszedł nad rzekę, gdzie czekali już pozostali rybacy z łódkami i sieciami."),
+        ("cp1257", "Ryte jis nuėjo prie upės, kur jau laukė kiti žvejai su savo valtimis ir tinklų krūva."),
+        ("cp1252", "Über die Brücke gingen früh am Morgen zwölf müde Fischer zu ihren großen Booten."),
+        ("cp1251", "Каждая несчастливая семья несчастлива по-своему."),
+        ("shift-jis", "吾輩は猫である。名前はまだ無い。"),
+    ],
+)
+@pytest.mark.parametrize("preamble", [0, 9000])
+def test_a_code_page_is_read_wherever_its_first_accent_is(tmp_path, encoding, line, preamble):
+    content = "So it goes.\n" * preamble + f"{line}\n" * 3
+    (tmp_path / "a.txt").write_bytes(content.encode(encoding))
+    assert read(tmp_path) == [content]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.txt.gz", "a.conllu"])
+def test_a_git_lfs_pointer_is_named_whatever_it_stands_for(tmp_path, name):
+    (tmp_path / name).write_bytes(LFS_POINTER)
+    with pytest.raises(UserError, match="is a Git LFS pointer"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
-        (
-            ("a\n" + "Каждая несчастливая семья несчастлива по-своему.").encode("cp1251"),
-            "line 2: the encoding is not UTF-8",
-        ),
-        ("吾輩は猫である。名前はまだ無い。".encode("shift-jis"), "line 1: the encoding is not UTF-8"),
-        ("Zażółć gęślą jaźń, to jest zdanie po polsku.".encode("cp1250"), "the encoding is not UTF-8"),
-        (TEXT.encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("plain".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        (LFS_POINTER, "a is a Git LFS pointer"),
         (b"So it goes. " * 500 + "It is a café.\n".encode() + b"\xff", "line 2: the text is UTF-8, but"),
         (TEXT.encode("cp1252") + b"So it goes.\n" * 9000 + "café".encode(), "line 1: the text is UTF-8, but"),
     ],
-    ids=["Windows-1251", "Shift-JIS", "Windows-1250", "unmarked", "damaged", "mixed"],
+    ids=["unmarked", "pointer", "damaged", "mixed"],
 )
 def test_what_would_be_garbled_is_refused(tmp_path, content, message):
     (tmp_path / "a").write_bytes(content)

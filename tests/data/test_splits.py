@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from pe_jax.data import content, dataset, prepare, prints, split_names
+from pe_jax.data import content, dataset, labelled, prepare, prints, split_names
 from pe_jax.data.config import DataConfig
 from pe_jax.data.writer import Piece, create
 from pe_jax.errors import UserError
@@ -265,3 +265,25 @@ def test_sst_2s_validation_rows_are_in_no_training_row(data_dir, tmp_path):
     train = " " + " \n ".join(texts(data.splits["train"], data.tokenizer)) + " "
     assert not [row for row in texts(data.splits["validation"], data.tokenizer) if f" {row} " in train]
     assert np.all(np.array([len(data.splits[x]) for x in ("train", "validation", "dev")]) >= [5000, 300, 872])
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("train.csv valid.csv test.csv", {"train": "train.csv", "valid": "valid.csv"}),
+        ("train.csv validation.csv", {"train": "train.csv", "dev": "validation.csv"}),
+        ("Train.csv Test.csv device.csv", {"train": "Train.csv", "test": "Test.csv"}),
+        (
+            "reviews_train.tsv reviews_eval.tsv",
+            {"train": "reviews_train.tsv", "reviews_eval": "reviews_eval.tsv"},
+        ),
+        ("train/a.tsv val/a.tsv", {"train": "train/a.tsv", "val": "val/a.tsv"}),
+        ("train.tsv dev.tsv dev_ids.tsv original/sts-dev.tsv", {"train": "train.tsv", "dev": "dev.tsv"}),
+    ],
+)
+def test_the_splits_of_labelled_files(tmp_path, names, expected):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    files = labelled.files(str(tmp_path))
+    assert {split: str(path.relative_to(tmp_path)) for split, path in files.items()} == expected

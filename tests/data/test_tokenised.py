@@ -1,9 +1,12 @@
 """Ids, however they are stored, prepare to the very set that their text does."""
 
 import gzip
+import io
 import json
+import pickle
 import random
 import shutil
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +15,9 @@ import pytest
 from pe_jax import storage
 from pe_jax.data import dataset, mixture, prepare, tokenised, tokenizers, views
 from pe_jax.data.config import DataConfig
-from pe_jax.errors import UserError
+from pe_jax.errors import RunError, UserError
 from tests import bucket, toys
+from tests.data.test_corpus import LFS_POINTER
 from tests.data.test_splits import marked, texts
 
 DOCUMENTS = [f"{each} é" for each in marked(24, random.Random(0))]
@@ -48,7 +52,33 @@ def with_header(path, documents):
     path.write_bytes(np.array([20240520, 1, len(tokens), *[0] * 253], "<i4").tobytes() + tokens.tobytes())
 
 
+def megatron(path, documents, dtype="<u2", end=()):
+    """As its IndexedDatasetBuilder writes them, here with two sequences to a document."""
+    sequences = [part for each in ids(documents) for part in (each[:9], [*each[9:], *end])]
+    path.write_bytes(b"".join(np.array(each, dtype).tobytes() for each in sequences))
+    lengths, edges = np.array(list(map(len, sequences)), "<i4"), np.arange(0, len(sequences) + 1, 2)
+    places = (np.cumsum(lengths) - lengths) * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, {"<u2": 8, "<i4": 4}[dtype], len(lengths), len(edges))
+    path.with_suffix(".idx").write_bytes(header + lengths.tobytes() + places.tobytes() + edges.tobytes())
+
+
+def saved(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
 FORMS = {
+    "text_document.bin": megatron,
+    "ended_text_document.bin": lambda path, own: megatron(path, own, "<i4", [END]),
+    "saved.bin": lambda path, own: path.write_bytes(saved(np.frombuffer(flat(own), "<u2"))),
+    "saved.npy": lambda path, own: path.write_bytes(saved(np.frombuffer(flat(own, ">i8"), ">i8"))),
+    "labelled.jsonl": lambda path, own: lines(
+        path,
+        (
+            {"input_ids": [*x, 0], "attention_mask": [*[1] * len(x), 0], "labels": [-100, *x[1:], -100]}
+            for x in ids(own)
+        ),
+    ),
     "16.bin": lambda path, own: path.write_bytes(flat(own)),
     "32.BIN": lambda path, own: path.write_bytes(flat(own, "<u4")),
     "64.bin": lambda path, own: path.write_bytes(flat(own, "<i8")),
@@ -104,6 +134,63 @@ def test_nanogpts_folder_is_mapped_with_its_splits_and_no_copy(block, tmp_path, 
     assert texts(found.splits["validation"], found.tokenizer) == val
     assert found.hash == raw(tmp_path, train=train, val=val).hash
     assert not list(found.folder.glob("*.tokens.bin"))
+
+
+@pytest.mark.parametrize("block", [1 << 20, 700, len(ids(DOCUMENTS)[0])])
+def test_megatrons_pairs_are_found_by_folder_or_prefix(block, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenised, "_BLOCK", block)
+    (folder := tmp_path / "pairs").mkdir()
+    megatron(folder / "train_text_document.bin", DOCUMENTS[:20])
+    megatron(folder / "valid_text_document.bin", DOCUMENTS[20:])
+    found = prepared(folder)
+    assert texts(found.splits["train"], found.tokenizer) == DOCUMENTS[:20]
+    assert texts(found.splits["validation"], found.tokenizer) == DOCUMENTS[20:]
+    alone = prepared(folder / "train_text_document")
+    assert texts(alone.splits["validation"], alone.tokenizer) == DOCUMENTS[1:20:10]
+    assert prepared(folder / "train_text_document.idx").hash == alone.hash
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda index: index[:-8], "its size is not what its header says"),
+        (lambda index: b"TNTIDX\0\0" + index[8:], "not an index in Megatron's mmap format"),
+        (lambda index: index[:17] + b"\7" + index[18:], "is not of token ids"),
+        (lambda index: index[:34] + b"\1" + index[35:], "do not follow each other"),
+        (lambda index: index[:-8] + b"\xff" * 8, "do not follow each other"),
+        (lambda index: LFS_POINTER, r"a\.idx is a Git LFS pointer"),
+    ],
+)
+def test_a_bad_megatron_index_is_refused(damage, message, tmp_path):
+    megatron(tmp_path / "a.bin", DOCUMENTS)
+    prepared(tmp_path)
+    (tmp_path / "a.idx").write_bytes(damage((tmp_path / "a.idx").read_bytes()))
+    with pytest.raises(UserError, match=message):
+        prepared(tmp_path)
+
+
+def test_each_row_of_a_saved_matrix_is_a_document(tmp_path):
+    rows = [document[:500].encode("ascii", "replace").decode() for document in DOCUMENTS]
+    np.save(tmp_path / "a.npy", np.array(ids(rows), np.int32))
+    assert_same(prepared(tmp_path / "a.npy"), raw(tmp_path, all=rows))
+
+
+@pytest.mark.parametrize("always_checked", [0, 1 << 28])
+@pytest.mark.parametrize("change", ["one id", "shorter", "replaced", "touched"])
+def test_an_open_set_never_gives_other_ids_than_it_began_with(change, always_checked, tmp_path, monkeypatch):
+    monkeypatch.setattr(dataset, "_ALWAYS_CHECKED", always_checked)
+    (path := tmp_path / "a.bin").write_bytes(content := flat(DOCUMENTS))
+    before = np.asarray(prepared(path).splits["train"].tokens)
+    tokens = prepared(path).splits["train"].tokens
+    if change == "replaced":
+        path.unlink()
+    written = {"one id": content[:-9] + b"\1" + content[-8:], "touched": content}
+    path.write_bytes(written.get(change, content[:100]))
+    if change in ("replaced", "touched"):
+        np.testing.assert_array_equal(np.asarray(tokens), before)
+    else:
+        with pytest.raises(RunError, match=r"a\.bin has changed"):
+            np.asarray(tokens)
 
 
 def test_one_document_gives_its_end(tmp_path):
@@ -186,13 +273,45 @@ def test_ids_and_the_sets_of_a_mixture_may_be_in_a_bucket(tmp_path, monkeypatch)
         ("a.jsonl", b'{"input_ids": [[1, 2]]}', "line 1: expected a list of whole numbers"),
         ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [1]}', "another length"),
         ("a.jsonl", b'{"ids": [1]}', r"set data.text_field to one of \['ids'\]"),
+        ("a.bin", LFS_POINTER, "is a Git LFS pointer"),
+        ("a.bin", saved(np.ones(4)), "NumPy array of float64"),
+        ("a.bin", saved(np.arange(9))[:-8], "has 8 ids, and its header says 9"),
+        ("a.bin", saved(np.ones((2, 3), int).T), "Fortran order"),
+        ("a.bin", saved(np.arange(9))[:20], "damaged NumPy header"),
+        *(("a.bin", pickle.dumps([1] * 99, protocol), "it is a pickle") for protocol in (2, 3, 4, 5)),
+        ("a.bin", b"PK\3\4" + bytes(60), "it is a zip archive"),
+        ("a.bin", gzip.compress(b"a\0", mtime=0), "it is compressed"),
+        ("a.bin", DOCUMENTS[0].encode(), "it is text"),
+        ("a.jsonl", b'{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}', "line 1: 'labels' masks"),
+        ("a.jsonl", b'{"input_ids": [1, 2, 3], "labels": [7, 8]}', "line 1: 'labels' masks or replaces"),
+        ("a.jsonl", b'{"text": "a", "input_ids": [1, 2], "labels": [1, -100]}', "'labels' masks"),
+        ("a.jsonl", b'{"input_ids": [1, 2], "completion_mask": [false, false]}', "'completion_mask' masks"),
         ("a.arrow", b"ARROW1 and no more", r"cannot read .*a\.arrow|needs pyarrow"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_ids_are_refused(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         prepared(tmp_path / name)
+
+
+def test_16_bit_ids_are_not_those_of_a_larger_tokenizer(tmp_path):
+    library = pytest.importorskip("tokenizers")
+    made = library.Tokenizer(library.models.WordLevel({f"w{n}": n for n in range(70_000)}, "w0"))
+    made.add_special_tokens(["<|endoftext|>"])
+    made.save(tokenizer := str(tmp_path / "tokenizer.json"))
+    np.arange(1000, 2000, dtype="<u2").tofile(tmp_path / "a.bin")
+    with pytest.raises(UserError, match="16-bit ids, which cannot hold the tokenizer's 70,001"):
+        prepared(tmp_path / "a.bin", tokenizer=tokenizer)
+
+
+def test_a_saved_array_may_be_too_narrow_for_the_separator(tmp_path):
+    np.save(tmp_path / "a.npy", np.array(ids(DOCUMENTS)[0], np.uint8))
+    assert prepared(tmp_path / "a.npy").splits["train"].record(0)[:9].tolist() == [
+        END,
+        *ids(DOCUMENTS)[0][:8],
+    ]
 
 
 def test_ids_need_their_tokenizer(tmp_path):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import struct
+import zlib
 
 import jax
 import numpy as np
@@ -62,7 +64,7 @@ def test_published_splits_are_kept(tmp_path):
 
 def test_images_as_people_save_them(tmp_path):
     grey = np.random.default_rng(0).integers(255, size=(8, 12), dtype=np.uint8)
-    grey[0, 0] = 255
+    grey[0, :2] = 255, 0
     plain, turned = Image.fromarray(grey), Image.Exif()
     turned[274] = 6
     clear = np.dstack([grey % 255] * 3 + [np.where(grey == 255, 0, 255).astype(np.uint8)])
@@ -80,6 +82,81 @@ def test_images_as_people_save_them(tmp_path):
         np.testing.assert_array_equal(
             images.read(epath.Path(tmp_path / name), (8, 12)), np.dstack([grey] * 3), name
         )
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out"),
+    [
+        ("train/{}/a", "eval/{}/a"),
+        ("Training/{}/a", "Held-Out/{}/a"),
+        ("seg_train/seg_train/{}/a", "seg_val/seg_val/{}/a"),
+        ("photos/train/{}/a", "photos/valid/{}/a"),
+        ("{}/train/a", "{}/val/a"),
+        ("{}/a", "holdout/{}/a"),
+        ("{}/train_", "{}/val_"),
+    ],
+)
+def test_a_splits_folder_is_never_a_class(tmp_path, training, held_out):
+    classes, rng = ("cat", "test_tube"), np.random.default_rng(0)
+    for pattern, count in {training: 3, held_out: 2}.items():
+        for name in classes:
+            for number in range(count):
+                (path := tmp_path / f"{pattern.format(name)}{number}.png").parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                Image.fromarray(rng.integers(256, size=(8, 12), dtype=np.uint8)).save(path)
+    assert task(tmp_path).classes == classes
+    assert labels(task(tmp_path)) == {"train": [0, 0, 0, 1, 1, 1], "validation": [0, 0, 1, 1]}
+
+
+def test_a_split_with_no_classes_is_refused_and_a_train_may_be_a_class(tmp_path):
+    with pytest.raises(pe.UserError, match=r"test/00\.png has no class"):
+        labels(task(toys.images(tmp_path / "flat", ("cat", "dog", "test"))))
+    for name in ("train", "val"):
+        toys.images(tmp_path / "divided" / name, ("bullet_train", "ship", "train"), 2)
+    assert task(tmp_path / "divided").classes == ("bullet_train", "ship", "train")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step", "offset"),
+    [("u2", 1, 0), ("u2", 16, 0), ("u2", 257, 0), ("u2", 4, 30_000), ("i4", 8, -1024)],
+)
+def test_deep_images_keep_their_contrast_and_their_brightness(tmp_path, dtype, step, offset):
+    rng, expected = np.random.default_rng(0), []
+    for name, (low, high) in {"bright": (128, 255), "dark": (0, 63)}.items():
+        (tmp_path / name).mkdir()
+        for number in range(3):
+            grey = rng.integers(low, high, (8, 12))
+            grey[0, :2] = low, high
+            Image.fromarray((grey * step + offset).astype(dtype)).save(tmp_path / name / f"{number}.tif")
+            expected += [grey] * (number != 1)
+    made = task(tmp_path)
+    for number, grey in enumerate(expected):
+        np.testing.assert_allclose(made.example("train", number)["images"][..., 0], grey, atol=1)
+
+
+def test_a_deep_image_that_would_be_blank_is_refused(tmp_path):
+    ramp = np.arange(96).reshape(8, 12)
+    for name, step in {"wide": 600, "narrow": 1}.items():
+        (tmp_path / name).mkdir()
+        for number in range(2):
+            Image.fromarray((ramp * step + number).astype("u2")).save(tmp_path / name / f"{number}.png")
+    with pytest.raises(pe.UserError, match=r"narrow/0\.png has values from 0 to 95, and would be blank"):
+        labels(task(tmp_path))
+
+    def chunk(kind, content):
+        return len(content).to_bytes(4) + kind + content + zlib.crc32(kind + content).to_bytes(4)
+
+    def colour(step):  # Pillow cannot write 16 bits a channel
+        rows = b"".join(b"\0" + (row.repeat(3) * step).astype(">u2").tobytes() for row in ramp)
+        header = chunk(b"IHDR", struct.pack(">IIBBBBB", 12, 8, 16, 2, 0, 0, 0))
+        content = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+        (tmp_path / "colour.png").write_bytes(content)
+        return images.read(epath.Path(tmp_path / "colour.png"), (8, 12))
+
+    np.testing.assert_array_equal(colour(257)[..., 0], ramp)
+    with pytest.raises(pe.UserError, match="16 bits a colour"):
+        colour(16)
 
 
 @pytest.mark.parametrize(
