@@ -14,7 +14,7 @@ from pe_jax.data import dataset, prepare, tokenizers
 from pe_jax.data.config import DataConfig
 from pe_jax.data.writer import create
 from pe_jax.errors import UserError
-from tests import bucket
+from tests import bucket, processes
 
 SOURCE = Path(argparse.__file__).read_text()
 DOCUMENTS = [SOURCE[start : start + 3000] for start in range(0, 45_000, 3000)]
@@ -207,3 +207,39 @@ def test_a_cut_or_newer_set_is_refused(config):
     (folder / dataset.MANIFEST).write_text('{"format": 99}')
     with pytest.raises(UserError, match="upgrade"):
         dataset.Dataset(folder)
+
+
+@pytest.mark.parametrize("room", [100, 30_000], ids=["fingerprints", "tokens"])
+def test_a_full_disk_gets_one_message_and_leaves_nothing(config, room):
+    config = dataclasses.replace(config, tokenizer="bytes", vocab_size=None)
+    message = f"^cannot write {config.cache_dir}.*: File too large. Make room, and try again$"
+    with processes.no_room(room), pytest.raises(OSError, match=message):
+        prepare.prepare(config)
+    assert not list(Path(config.cache_dir).iterdir())
+    assert texts(prepare.prepare(config), "validation") == DOCUMENTS[1::10]
+
+
+@pytest.mark.system
+def test_what_a_kill_leaves_is_removed_by_the_retry(config):
+    kill = (
+        "import os; from pe_jax.data.writer import Writer; Writer.finish = lambda *_: os.kill(os.getpid(), 9)"
+    )
+    settings = f"data.path={config.path}", f"data.cache_dir={config.cache_dir}", "data.tokenizer=bytes"
+    processes.finish(processes.start("prepare", *settings, before=kill), -9)
+    assert list(Path(config.cache_dir).rglob("train.tokens.bin"))
+    data = prepare.prepare(dataclasses.replace(config, tokenizer="bytes", vocab_size=None))
+    assert list(Path(config.cache_dir).iterdir()) == [Path(data.folder)]
+    assert texts(data, "validation") == DOCUMENTS[1::10]
+
+
+def test_a_file_that_changes_while_it_is_prepared_is_refused(config, monkeypatch):
+    write = prepare._write
+
+    def and_then_edit(*arguments):
+        write(*arguments)
+        Path(config.path).write_text('{"text": "another"}')
+
+    monkeypatch.setattr(prepare, "_write", and_then_edit)
+    with pytest.raises(UserError, match=r"a\.jsonl changed while it was being prepared"):
+        prepare.prepare(config)
+    assert not list(Path(config.cache_dir).iterdir())
