@@ -10,7 +10,8 @@ from pe_jax.errors import UserError
 BASES, K = "ACGT", 6
 SYMBOLS = [*BASES, *map("".join, itertools.product(BASES, repeat=K))]  # from token 1
 
-_LETTERS = BASES + "NRYSWKMBDHV"  # the rest are IUPAC's codes for a base that is not known
+UNKNOWN = "NRYSWKMBDHV"  # IUPAC's codes for a base that is not known
+_LETTERS = BASES + UNKNOWN
 STRAY = re.compile(f"[^{_LETTERS}{_LETTERS.lower()} \t\r\n]")
 NOT_BASES = re.compile(r"(?m)^([>;].*)$")  # a header or a comment
 

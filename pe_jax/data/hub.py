@@ -34,6 +34,19 @@ def file(name: str, filename: str) -> Path:
     return path
 
 
+def folder(name: str, subfolder: str, pattern: str) -> list[Path]:
+    """The files in a subfolder that match a pattern, downloaded if need be."""
+    root = Path(name).expanduser()
+    if name.startswith(PREFIX):
+        download = optional("huggingface_hub", "hf").snapshot_download
+        patterns = [CONFIG, f"{subfolder}/{pattern}"]  # the hub warns if no file matches
+        try:
+            root = Path(download(name.removeprefix(PREFIX), allow_patterns=patterns))
+        except Exception as error:  # as in `find`
+            raise UserError(f"cannot fetch {subfolder} of {name}: {error}") from None
+    return sorted((root / subfolder).glob(pattern))
+
+
 def settings(path: Path | None) -> dict[str, Any]:
     """What a JSON file holds, or nothing if there is no file."""
     content = {} if path is None else text.read_json(epath.Path(path))
@@ -44,18 +57,3 @@ def settings(path: Path | None) -> dict[str, Any]:
 def generation_settings(name: str) -> dict[str, Any]:
     """As in transformers, `config.json` counts only if there is no `generation_config.json`."""
     return settings(find(name, GENERATION) or file(name, CONFIG))
-
-
-def special_tokens(name: str) -> dict[str, list[Any]]:
-    """What the files give for "bos" and for "eos": the tokenizer's texts, and then the config's numbers."""
-    named = [settings(find(name, each)) for each in ("tokenizer_config.json", "special_tokens_map.json")]
-    config = settings(file(name, CONFIG))
-
-    def given(role: str) -> list[Any]:
-        texts, numbers = (each.get(f"{role}_token") for each in named), config.get(f"{role}_token_id")
-        found = [each.get("content") if isinstance(each, dict) else each for each in texts]
-        return [
-            each for each in found + (numbers if isinstance(numbers, list) else [numbers]) if each is not None
-        ]
-
-    return {role: given(role) for role in ("bos", "eos")}

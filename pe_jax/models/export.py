@@ -42,6 +42,8 @@ def choose(model: Model, name: str, like: Mapping[str, Any], biased: Collection[
     config = model.body.config
     ours = Ours(model, _standard(config, model.body.pattern), biased, like.get("pad_token_id"))
     kinds = [kind for kind in FAMILIES.values() if type(model) is kind.model_class]
+    # With such a family, transformers would put its own tokenizer in the place of this model's.
+    kinds = [kind for kind in kinds if kind.model_type == like.get("model_type") or not kind.forces_tokenizer]
     reason = "has a head for its tags" if model.body.token_inputs else f"is {model.description}"
     require(kinds, f"{name} cannot be exported: it {reason}, which no architecture of transformers has")
     require(

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from pe_jax import storage
 from pe_jax.data import hub, tokenizers
 from pe_jax.data.hub import CONFIG, PREFIX
+from pe_jax.data.tokenizers import classes, published
 from pe_jax.errors import UserError, require
 from pe_jax.models import families, precision, sharding, weights
 from pe_jax.models.families import places, vit
@@ -154,16 +155,10 @@ class PublicModel:
         """The numbers of an encoder's, if it has a tokenizer."""
         if hub.find(self.name, tokenizers.HuggingFace.filename) is None:
             return ()
-        tokenizer = tokenizers.HuggingFace(
-            self._file(tokenizers.HuggingFace.filename).read_bytes(), self.name
-        )
-        named = [
-            hub.settings(hub.find(self.name, x)) for x in ("tokenizer_config.json", "special_tokens_map.json")
-        ]
+        tokenizer, settings = tokenizers.of_model(self.name), published.stated_settings(self.name)
         numbers = []
         for key, usual in family.special_tokens.items():
-            given = [x.get("content") if isinstance(x := each.get(key), dict) else x for each in named]
-            if (number := tokenizer.first([*given, usual])) is None:
+            if (number := tokenizer.first([classes.text_of(settings.get(key)), usual])) is None:
                 raise UserError(f"the tokenizer has no {key}, such as {usual}")
             numbers.append(number)
         return tuple(numbers)

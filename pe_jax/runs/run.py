@@ -17,7 +17,7 @@ from pe_jax import __version__, hosts, objects, storage
 from pe_jax.config import files, loading
 from pe_jax.config.names import CONFIG, FORMAT, MANIFEST, is_run
 from pe_jax.config.sections import Config, TrainConfig, flatten, is_free_on_resume
-from pe_jax.data import mixture, parsers, text, tokenizers
+from pe_jax.data import mixture, parsers, prepare, text, tokenizers
 from pe_jax.data.dataset import Dataset
 from pe_jax.errors import UserError, require
 from pe_jax.models import public, sharding, weights
@@ -95,7 +95,8 @@ class Run:
         """The run's task. It prepares its data again, unless `find` gives that."""
         if self.config.task.name not in TASKS:
             self._require_code()
-        task = self.config.make_task(find)
+        config = self.config if find else with_stored_tokenizer(self.config, self.folder)
+        task = config.make_task(find)
         task.stored_data = self.manifest["data"]
         return task
 
@@ -189,6 +190,22 @@ def find(name: str) -> list[epath.Path]:
     folder = storage.path(name)
     require(folder.is_dir(), f"the run directory {name} does not exist")
     return sweeps.in_order(folder, filter(is_run, [folder, *storage.children(folder)])) or [folder]
+
+
+def with_stored_tokenizer(config: Config, folder: epath.Path) -> Config:
+    """The config to prepare a run's data with. It keeps its tokenizer if the same files now prepare text otherwise."""
+    if not is_run(folder) or not (folder / tokenizers.HuggingFace.filename).exists():
+        return config
+    name, begun = config.data.tokenizer, Run(folder)
+    is_same_name = begun.written.data.tokenizer in (name, storage.absolute(name))
+    if is_same_name and begun.has_progress() and not any(map(prepare.is_prepared, config.data.paths)):
+        with contextlib.suppress(UserError, OSError):  # which preparing the data then reports
+            named, stored = tokenizers.supplied(name), begun.tokenizer()
+            if named != stored and named.has_pieces_of(stored):
+                return dataclasses.replace(
+                    config, data=dataclasses.replace(config.data, tokenizer=str(folder))
+                )
+    return config
 
 
 def resolve(config: Config, dataset: Dataset) -> Config:

@@ -181,7 +181,9 @@ class _Trained(ModelSource):
             while name not in seen and run.is_run(storage.path(name)):
                 seen.add(name)
                 name = run.Run(storage.path(name)).config.data.tokenizer
-            if name.endswith(f"/{public.CONFIG}") and tokenizers.supplied(name) == self.tokenizer():
+            if name.endswith(f"/{public.CONFIG}") and tokenizers.supplied(name).has_pieces_of(
+                self.tokenizer()
+            ):
                 return name.rpartition("/")[0]
         return None
 

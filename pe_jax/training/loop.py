@@ -67,8 +67,9 @@ class Trainer:
         require(on_metrics is None or callable(on_metrics), "on_metrics= takes a function of one row")
         self._on_metrics = on_metrics
         _agree(config)
-        mesh, task = sharding.make_mesh(config.mesh), config.make_task()
-        if run.is_run(folder := storage.path(config.run_dir)):
+        mesh, folder = sharding.make_mesh(config.mesh), storage.path(config.run_dir)
+        task = run.with_stored_tokenizer(config, folder).make_task()
+        if run.is_run(folder):
             task.stored_data = run.Run(folder).manifest["data"]
         self._programs = stages.programs(config, task, mesh, optimizer)
         for program in self._programs:

@@ -258,6 +258,11 @@ def test_a_failure_leaves_no_file(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_model_is_not_written_as_a_family_that_would_replace_its_tokenizer(tmp_path):
+    folder = exported(tmp_path, toys.model(**LLAMA, encoding="rope, rope+window(5)"))
+    assert json.loads((folder / "config.json").read_text())["model_type"] == "smollm3"
+
+
 def test_each_kind_of_tokenizer_keeps_its_numbers():
     rng, words = random.Random(0), [*hugging_face.WORDS, " ", " ", "  ", "\n", "\u2581", "\u4e2d"]
     texts = [PROBE, *("".join(rng.choices(words, k=30)) for _ in range(200))]

@@ -58,6 +58,10 @@ class Tokenizer(abc.ABC):
         """The size of the vocabulary, less any last tokens that no text gives."""
         return self.vocab_size
 
+    def has_pieces_of(self, other: "Tokenizer") -> bool:
+        """Whether each number stands for the same piece of text in both."""
+        return self == other
+
     def encode(self, text: str) -> Tokens:
         return self.encode_batch([text])[0]
 

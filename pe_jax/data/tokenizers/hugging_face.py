@@ -10,6 +10,7 @@ import numpy as np
 
 from pe_jax import values
 from pe_jax.data import hub
+from pe_jax.data.tokenizers import classes, published
 from pe_jax.data.tokenizers.base import SPACE, Tokenizer, Tokens
 from pe_jax.errors import UserError, optional
 
@@ -21,7 +22,7 @@ class HuggingFace(Tokenizer):
     and where that is another, `content` holds its number as "separator" in the section "model".
     """
 
-    filename = "tokenizer.json"
+    filename = published.SPEC
     _SEPARATORS = ("<|endoftext|>", "<|begin_of_text|>", "<s>", "<bos>", "[CLS]", "</s>", "<eos>")
     _ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
@@ -49,10 +50,7 @@ class HuggingFace(Tokenizer):
 
         separator = usual = self.first([stated, *self._SEPARATORS, self.opening()])
         if model_name is not None:
-            given, strings = (
-                hub.special_tokens(model_name),
-                hub.generation_settings(model_name).get("stop_strings"),
-            )
+            given, strings = _ends(model_name), hub.generation_settings(model_name).get("stop_strings")
             separator = self.first([self.opening(), *given["bos"], *given["eos"], usual])
             self.eos = None if (eos := self.first(given["eos"])) is None else self.spell([eos])
             strings = [strings] if isinstance(strings, str) else strings or []
@@ -112,6 +110,14 @@ class HuggingFace(Tokenizer):
 
         return np.array([length(token) for token in range(self.vocab_size)], np.int32)
 
+    def has_pieces_of(self, other: Tokenizer) -> bool:
+        """They may still prepare a text differently."""
+        if not isinstance(other, HuggingFace):
+            return False
+        return all(
+            self._spec["model"].get(key) == other._spec["model"].get(key) for key in ("vocab", "merges")
+        )
+
     def opening(self) -> int | None:
         """The token that the file itself puts before every text."""
         own = self._spec["model"]  # a list of words with none for the unknown raises at any other
@@ -124,3 +130,15 @@ class HuggingFace(Tokenizer):
         """The first that is the text or the number of a token."""
         numbers = (self._model.token_to_id(each) if isinstance(each, str) else each for each in candidates)
         return next((n for n in numbers if isinstance(n, int) and 0 <= n < self.vocab_size), None)
+
+
+def _ends(model_name: str) -> dict[str, list[object]]:
+    """What a model's files give for "bos" and for "eos": the tokenizer's text, and then the config's numbers."""
+    settings, config = published.stated_settings(model_name), hub.settings(hub.file(model_name, hub.CONFIG))
+
+    def candidates(role: str) -> list[object]:
+        numbers = config.get(f"{role}_token_id")
+        text = classes.text_of(settings.get(f"{role}_token"))
+        return [text, *numbers] if isinstance(numbers, list) else [text, numbers]
+
+    return {role: candidates(role) for role in ("bos", "eos")}

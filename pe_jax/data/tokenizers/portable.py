@@ -6,20 +6,26 @@ from typing import Any
 
 import numpy as np
 
+from pe_jax.data import dna
 from pe_jax.data.tokenizers.base import PROBE, SPACE, Tokenizer
+from pe_jax.data.tokenizers.classes import Spec, text_of
 from pe_jax.data.tokenizers.fixed import Bytes, Symbols
 from pe_jax.data.tokenizers.hugging_face import HuggingFace
+from pe_jax.data.tokenizers.published import Published
 from pe_jax.data.tokenizers.sentence_piece import SentencePiece
-from pe_jax.errors import require
-
-Spec = dict[str, Any]
+from pe_jax.errors import UserError, require
 
 _SEPARATOR = "<s>"  # for a tokenizer whose own has no text
+_OPENING = "bos:0 A:0", "bos:0 A:0 bos:0 B:0"
 _JOINS_BYTES = [{"type": "ByteFallback"}, {"type": "Fuse"}]
 
 
-def converted(tokenizer: Tokenizer, *, opens: bool) -> HuggingFace:
-    """With the same numbers. If it `opens`, it puts the separator before each text, as a run of ours reads one."""
+def converted(tokenizer: Tokenizer, *, opens: bool, original: Published | None = None) -> HuggingFace:
+    """With the same numbers.
+
+    If it `opens`, it puts the separator before each text, as a run of ours reads one. Otherwise it frames a text as
+    transformers does with the `original`, which is the public tokenizer that it was made from.
+    """
     spec = _spec(tokenizer)
     stated = spec | {"model": spec["model"] | {"separator": tokenizer.separator}}
     made = HuggingFace(json.dumps(stated).encode())
@@ -30,8 +36,12 @@ def converted(tokenizer: Tokenizer, *, opens: bool) -> HuggingFace:
             all(map(np.array_equal, made.encode_batch(texts), tokenizer.encode_batch(texts))),
             "this tokenizer cannot be exported: of SentencePiece's, only a BPE model that keeps its text can be",
         )
+    if original and original.kind and original.kind.templates:
+        roles = {key.removesuffix("_token"): text_of(x) for key, x in original.settings.items()}
+        spec["post_processor"] = _framing(made, original.kind.templates, roles)
+        made = HuggingFace(json.dumps(stated | {"post_processor": spec["post_processor"]}).encode())
     if opens and made.opening() != tokenizer.separator:
-        spec["post_processor"] = _opening(made.spell([tokenizer.separator]), tokenizer.separator)
+        spec["post_processor"] = _framing(made, _OPENING, {"bos": tokenizer.separator})
     made.content = json.dumps(spec, ensure_ascii=False).encode()
     return made
 
@@ -54,11 +64,14 @@ def _(tokenizer: Bytes) -> Spec:
 
 @_spec.register
 def _(tokenizer: Symbols) -> Spec:
-    split = {"type": "Split", "pattern": {"Regex": tokenizer.pattern}, "behavior": "Removed", "invert": True}
+    is_dna = tokenizer.symbols[1:] == dna.SYMBOLS
+    pattern = rf"{_SEPARATOR}|[{dna.BASES}]{{{dna.K}}}|\S" if is_dna else tokenizer.pattern
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}
     return _whole(
         {"type": "WordLevel", "unk_token": "<unknown symbol>"},  # which is not one, so that any such raises
         [_SEPARATOR, *tokenizer.symbols[1:]],
         [tokenizer.separator],
+        normalizer=_dna_normalizer() if is_dna else None,
         pre_tokenizer=split,
         decoder=None if tokenizer.gap else {"type": "Fuse"},
     )
@@ -98,12 +111,33 @@ def _whole(model: Spec, pieces: list[str], specials: list[int], **steps: Spec | 
     }
 
 
-def _opening(text: str, number: int) -> Spec:
-    first = {"SpecialToken": {"id": text, "type_id": 0}}
-    one, other = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    return {
-        "type": "TemplateProcessing",
-        "single": [first, one],
-        "pair": [first, one, first, other],
-        "special_tokens": {text: {"id": text, "ids": [number], "tokens": [text]}},
-    }
+def _framing(tokenizer: HuggingFace, templates: tuple[str, str], roles: dict[str, Any]) -> Spec:
+    """The post-processor for these `TokenizerClass.templates`, given the text or the number of each role's token."""
+    special_tokens = {}
+
+    def piece(word: str) -> Spec:
+        name, token_type = word.split(":")
+        if name in ("A", "B"):
+            return {"Sequence": {"id": name, "type_id": int(token_type)}}
+        if (number := tokenizer.first([roles[name]])) is None:
+            raise UserError(f"this tokenizer cannot be exported: it lacks its {name}_token, {roles[name]}")
+        text = tokenizer.spell([number])
+        special_tokens[text] = {"id": text, "ids": [number], "tokens": [text]}
+        return {"SpecialToken": {"id": text, "type_id": int(token_type)}}
+
+    single, pair = ([piece(word) for word in template.split()] for template in templates)
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special_tokens}
+
+
+def _dna_normalizer() -> Spec:
+    """As `dna.encode` reads FASTA: a header or an unknown base leaves a separator between the known bases."""
+    unknown = f"[{dna.UNKNOWN}{dna.UNKNOWN.lower()}]+"
+    changes = [
+        ("^>.*$", "N"),
+        ("^;.*$", ""),
+        (r"[ \t\r\n]+", ""),
+        *((base.lower(), base) for base in dna.BASES),
+    ]
+    changes += [(rf"\A{unknown}|{unknown}\z", ""), (unknown, _SEPARATOR)]
+    steps = [{"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in changes]
+    return {"type": "Sequence", "normalizers": steps}
