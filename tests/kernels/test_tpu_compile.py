@@ -17,7 +17,7 @@ pytestmark = pytest.mark.compiler
 needs_libtpu = pytest.mark.skipif(not topology.has_compiler(), reason="needs libtpu: pip install '.[tpu]'")
 
 SLICES = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2"}
-KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite"}
+KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite", "tpu7x": "TPU7x"}
 K = 1024
 LOGITS = {"soft_cap": 50.0, "sink_logits": np.zeros(4), "dropout_rate": 0.1}
 
@@ -107,6 +107,11 @@ variants = pytest.mark.parametrize(
 @variants
 def test_the_kernels_are_chosen_and_lower(chip, encoding, call):
     assert has_both_kernels(lower(abstract(chip), encoding, **call).as_text())
+
+
+def test_the_kernels_are_chosen_and_lower_for_tpu7x():
+    lowered = lower(abstract("tpu7x"), Compose(pe.PoPE(), pe.T5Bias()), 4 * K, given=["segment_ids"])
+    assert has_both_kernels(lowered.as_text())
 
 
 @needs_libtpu

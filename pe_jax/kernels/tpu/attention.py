@@ -24,7 +24,7 @@ def refusal(options: Options, operands: Operands) -> str | None:
     if not options.interpret and chip.platform != "tpu":
         return f"it needs a TPU or interpret=True, and the device is {chip.kind}"
     if not options.interpret and chip.name not in LIMITS:
-        return f"it has block sizes for TPU v4, v5e, v5p and v6e, and the device is {chip.kind}"
+        return f"it has block sizes for TPU v4, v5e, v5p, v6e and 7x, and the device is {chip.kind}"
     return obstacle(chip.name, options, operands)
 
 

@@ -35,6 +35,7 @@ LIMITS = {
     "v5e": Limits(112 * MIB),
     "v5p": Limits(56 * MIB),
     "v6e": Limits(112 * MIB, long_rows=1024, skews=True),
+    "tpu7x": Limits(56 * MIB),  # v5p's, which has as much VMEM. Lowered, but neither compiled nor tuned.
     # The interpreter's are the smallest, so that short sequences take every path.
     "cpu": Limits(112 * MIB, block=LANES, long_rows=LANES, chunk=2 * LANES),
 }
