@@ -2,6 +2,9 @@
 
 A thread block is one worker, which copies the next streamed block while it works on this one. It takes no more
 shared memory than the smallest card allows, so a larger card runs two thread blocks on each core.
+
+With cp.async, every barrier is placed here, and the tests' PTX simulator checks that they are enough. It has no
+TMA, so with TMA Mosaic also adds its own barriers around each copy and store.
 """
 
 import dataclasses
@@ -62,9 +65,10 @@ class Pipeline:
         )
 
         def thread_block(place: Place, shared: _Shared) -> None:
-            _ThreadBlock(self.interpret, launch, place, shared).work()
+            _ThreadBlock(self.interpret, self.has_tma, launch, place, shared).work()
 
-        found = pipeline.on_grid(thread_block, merged, self._shared(launch), self.interpret)
+        shared = self._shared(launch)
+        found = pipeline.on_grid(thread_block, merged, shared, self.interpret, auto_barriers=self.has_tma)
         return found | {name: found[name].reshape(x.shape) for name, x in matrices(launch.results).items()}
 
     def _shared(self, launch: Launch) -> "_Shared":
@@ -138,6 +142,7 @@ class _Step:
 @dataclasses.dataclass(frozen=True)
 class _ThreadBlock:
     interpret: bool
+    has_tma: bool
     launch: Launch  # with the arrays' own shapes; in `place`, their heads are merged
     place: Place
     shared: _Shared
@@ -152,9 +157,27 @@ class _ThreadBlock:
 
         whole = place.arrays.whole | place.extras
         values = launch.body(Worker(place.batch, place.head, first, place.span, vectors, whole, self._loop))
-        map_refs(
-            lambda ref, x, value: compat.store(own(ref, x), value), place.results, launch.results, values
-        )
+        targets = map_refs(own, place.results, launch.results)
+        if not self.has_tma:
+            self._store_matrices([(targets.pop(name), values.pop(name)) for name in matrices(launch.results)])
+        map_refs(compat.store, targets, values)
+
+    def _store_matrices(self, results: list[tuple[Ref, Array]]) -> None:
+        """Writes each value to its place in global memory, through the resident matrices' buffers.
+
+        Straight from a product's registers, a store would fill only half of each 32-byte sector. That is left to
+        the columns that find no buffer, which happens only where values are wider than keys.
+        """
+        buffers = [buffer.at[:, part] for buffer in self.shared.own.values() for part in _parts(buffer)]
+        pieces = [(ref.at[:, part], value[:, part]) for ref, value in results for part in _parts(value)]
+        for buffer, (_, value) in zip(buffers, pieces, strict=False):
+            _overwrite(buffer, value.astype(buffer.dtype))
+        _wait(None)
+        for buffer, (target, _) in zip(buffers, pieces, strict=False):
+            by_rows = plgpu.Layout.SMEM_GMEM_COPY(buffer.shape, buffer.dtype, swizzle=pipeline.SWIZZLE)
+            compat.store(target, plgpu.load(buffer, layout=by_rows))
+        for target, value in pieces[len(buffers) :]:
+            compat.store(target, value)
 
     def _loop(self, visit: Callable[[pipeline.Step, Any], Any], carry: Any) -> Any:
         (own, _, loaded, _), (start, stop, *_) = self.shared, self.place.span
@@ -166,12 +189,20 @@ class _ThreadBlock:
 
         is_light = len(own) == 1 and all(x.shape[1] <= _HELD_WIDTH for x in own.values())
         held = {(name, x.start): left(name, x) for name in own for x in _parts(own[name])} if is_light else {}
+        if (
+            held and not self.has_tma
+        ):  # with no step to wait in, those reads could overlap the results' writes
+            pl.when(start >= stop)(lambda: _wait(None))
 
         def advance(number: Array, carry: Any) -> Any:
-            _wait(self._barrier(number))
+            if self.has_tma:
+                _wait(self._barrier(number))
             pl.when(number + 1 < stop)(lambda: self._fetch(number + 1))
             operand = (lambda name, part: held[name, part.start]) if held else left
-            return visit(_Step(number, self._block(number), operand, self.interpret), carry)
+            carry = visit(_Step(number, self._block(number), operand, self.interpret), carry)
+            if not self.has_tma:  # the wait before the loop covered the first block, and this covers the next
+                _wait(None)
+            return carry
 
         return lax.fori_loop(start, stop, advance, carry)
 
@@ -227,6 +258,16 @@ def _merge_heads(x: Any) -> Any:
 
 def _copy(source: Ref, buffer: Ref, barrier: Ref | None) -> None:
     plgpu.copy_gmem_to_smem(source, buffer, barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def _overwrite(buffer: Ref, tile: Array) -> None:
+    """`buffer[...] = tile`, without the read of the old contents that Pallas leaves in the PTX."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(pipeline.SWIZZLED), TILE))
+    def store(_: Any, buffer: Ref, tile: Any) -> None:
+        tile.store_tiled(buffer, swizzle=pipeline.SWIZZLE)
+
+    store(buffer, tile)
 
 
 def _wait(barrier: Ref | None) -> None:

@@ -23,9 +23,11 @@ plgpu = compat.mosaic_gpu()
 
 OWN = 64  # a worker's tokens: 16 for each of its warps
 PADDING = 128  # lengths are multiples of this, and so of every block
+SWIZZLE = 128  # the bytes of a row in shared memory that are permuted among themselves
 
 COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
 TILE = plgpu.Layout.WGMMA  # the layout of a product in registers, from wgmma and from mma.sync alike
+SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(SWIZZLE)  # a matrix in shared memory
 Ref = Any
 
 _INTERPRETER = threading.Lock()  # its simulated memory is global
@@ -142,11 +144,17 @@ def schedule(
 
 
 def on_grid(
-    thread_block: Callable[[Place, Any], None], launch: Launch, shared: Any, interpret: bool, **threads: Any
+    thread_block: Callable[[Place, Any], None],
+    launch: Launch,
+    shared: Any,
+    interpret: bool,
+    auto_barriers: bool = True,
+    **threads: Any,
 ) -> dict[str, PyTree]:
     """Runs `thread_block` everywhere, with the shared memory that `shared` describes.
 
-    The interpreter runs it on the CPU, and raises on a data race.
+    The interpreter runs it on the CPU, and raises on a data race. With `auto_barriers`, Mosaic makes the warps
+    wait for each other before every copy, and before and after every store.
     """
     batch_size, blocks, _ = launch.spans.shape
     inputs, in_tree = jax.tree.flatten((launch.spans, launch.arrays))
@@ -168,7 +176,7 @@ def on_grid(
         grid=(batch_size, launch.heads, blocks),
         grid_names=("batch", "head", "block"),
         kernel_name=launch.name,
-        compiler_params=COMPILER_PARAMS,
+        compiler_params=dataclasses.replace(COMPILER_PARAMS, unsafe_no_auto_barriers=not auto_barriers),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         **threads,
     )
@@ -180,7 +188,7 @@ def on_grid(
 
 def swizzled(*shape: int, dtype: Any) -> Any:
     """Shared memory for matrices, laid out so that the tensor cores' reads do not collide."""
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
+    return plgpu.SMEM(shape, dtype, transforms=SWIZZLED)
 
 
 def own_vector(ref: Ref) -> Array:
