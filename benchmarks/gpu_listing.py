@@ -22,7 +22,7 @@ from pe_jax.errors import require
 from pe_jax.kernels import parity
 from pe_jax.kernels.gpu import cards
 
-_DUMPS = ("MOSAIC_GPU_DUMP_RESOURCES", "MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_PTXAS")
+_DUMPS = [f"MOSAIC_GPU_DUMP_{name}" for name in ("RESOURCES", "PTX", "PTXAS", "HOST_LLVM")]
 _INSTRUCTION = re.compile(r"^(\.L_x_\d+):|^\s+/\*[0-9a-f]+\*/\s+(@\S+\s+)?(\w+)([^;]*);", re.MULTILINE)
 _PRODUCTS = ("HMMA", "HGMMA")
 
@@ -33,6 +33,7 @@ class Kernel(NamedTuple):
     name: str
     architecture: str
     ptx: str
+    host_code: str  # the LLVM function that launches it
     registers: int  # for each thread at launch; on Hopper the loader then hands its share to the workers
     spilled_bytes: int
     serialized: bool  # whether ptxas had to wait for each wgmma before starting the next
@@ -152,6 +153,7 @@ def _kernels(text: str) -> Iterator[Kernel]:
     modules = re.findall(r"^\.version.*?\n}\n", text, re.DOTALL | re.MULTILINE)
     for name, architecture, spilled, registers in re.findall(report, text, re.DOTALL):
         ptx = next(module for module in modules if f".entry {name}_mosaic_gpu_kernel(" in module)
+        host_code = re.findall(rf"(?s)define \w+ @{name}_mosaic_gpu\(.*?\n}}", text)[0]
         serialized = re.search(rf"serialized.*'{name}_mosaic_gpu_kernel'", text) is not None
         name = name.removeprefix("attention_")
-        yield Kernel(name, architecture, ptx, int(registers), int(spilled), serialized)
+        yield Kernel(name, architecture, ptx, host_code, int(registers), int(spilled), serialized)

@@ -1,10 +1,6 @@
 """The GPU kernels under the real compilers, down to ptxas, without a card."""
 
 import dataclasses
-import functools
-import multiprocessing
-import shutil
-from concurrent import futures
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +10,11 @@ import pytest
 import pe_jax as pe
 from benchmarks import gpu_kernels, gpu_listing
 from pe_jax.errors import UserError
-from pe_jax.kernels import chips, dispatch, gpu, parity
+from pe_jax.kernels import chips, dispatch, parity
 from pe_jax.kernels.gpu import cards
 from pe_jax.kernels.gpu.common import pairwise
 from pe_jax.kernels.parity import Case
+from tests.kernels.compilers import require_compilers
 
 pytestmark = pytest.mark.compiler
 
@@ -75,29 +72,7 @@ class EveryOperation(pe.Encoding):
 
 @pytest.fixture(autouse=True)
 def compilers():
-    if jax.__version_info__ < gpu.MIN_JAX:
-        pytest.skip("Mosaic GPU needs a later jax")
-    if not shutil.which("ptxas"):
-        pytest.skip("ptxas is not on the PATH")
-    try:
-        cards.absent("h100")
-    except UserError:
-        pytest.skip("jax's CUDA plug-in is not installed")
-
-
-@pytest.fixture(scope="module")
-def elsewhere():
-    """A process for each card but the H100, since jax keeps to the first that it compiles for."""
-    pools = []
-
-    @functools.cache
-    def pool(card):
-        pools.append(futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-        return pools[-1]
-
-    yield pool
-    for each in pools:
-        each.shutdown()
+    require_compilers()
 
 
 def fits(program, card):

@@ -1,4 +1,4 @@
-"""train.py through each GPU kernel, in the interpreter."""
+"""train.py through each GPU kernel, in the interpreter, and through the Ampere kernels' PTX, in the simulator."""
 
 import gzip
 import json
@@ -9,6 +9,7 @@ import pytest
 
 from pe_jax.kernels import gpu
 from tests import processes
+from tests.kernels.compilers import require_compilers
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < gpu.MIN_JAX, reason="Mosaic GPU needs a later jax")
 
@@ -50,3 +51,34 @@ def test_the_losses_are_those_of_xla(train, card, monkeypatch):
     assert expected[-1][0] < expected[0][0] - 0.5
     np.testing.assert_allclose(np.array(actual)[:, 0], np.array(expected)[:, 0], rtol=3e-3)
     np.testing.assert_allclose(actual, expected, rtol=3e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.compiler
+def test_the_losses_through_the_simulated_ptx_are_those_of_xla(tmp_path, data_dir):
+    """A larger model for longer, on passages of three books. Each row holds two or three documents."""
+    require_compilers()
+    passages = []
+    for name in ("1342-0", "345", "768"):
+        text = gzip.decompress((data_dir / f"books/{name}.txt.gz").read_bytes()).decode()
+        passages += [json.dumps({"text": text[start : start + 150]}) for start in range(9000, 39_000, 150)]
+    (tmp_path / "books.jsonl").write_text("\n".join(passages))
+    settings = [f"data.path={tmp_path / 'books.jsonl'}", "data.tokenizer=bytes", "model.encoding=pope"]
+    settings += ["model.layers=2", "model.width=64", "model.heads=1", "model.dtype=bfloat16"]
+    settings += ["model.init_scale=0.2", "train.length=256", "train.batch_size=2", "train.steps=20"]
+    settings += ["train.warmup_steps=2", "train.learning_rate=0.01", "train.log_every=1"]
+    settings += ["eval.lengths=128", "eval.tokens=128"]
+
+    def train(attention, before=""):
+        run = tmp_path / attention
+        arguments = *settings, f"model.attention={attention}", f"run_dir={run}"
+        processes.finish(processes.start("train", *arguments, before=before))
+        assert json.loads((run / "run.json").read_text())["attention"].startswith(attention)
+        print(attention, [round(loss, 4) for _, loss in processes.losses(run)])
+        return np.array([(row["loss"], row["gradient_norm"]) for row in processes.rows(run)]).T
+
+    expected_losses, expected_norms = train("xla")
+    losses, norms = train("gpu", before="from tests.kernels.ptx import card; card.install()")
+    assert expected_losses[-1] < expected_losses[0] - 2
+    np.testing.assert_allclose(losses, expected_losses, rtol=3e-3)
+    np.testing.assert_allclose(norms, expected_norms, rtol=3e-2)
