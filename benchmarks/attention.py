@@ -41,10 +41,15 @@ class Problem(NamedTuple):
     v: Array
     params: Params
     backward: bool
+    segment_ids: np.ndarray | None = None  # of packed documents, which only `ours` keeps apart
 
     @property
     def flops(self) -> float:
-        return (7 if self.backward else 2) * self.q.size * self.q.shape[1]
+        batch, length, heads, width = self.q.shape
+        pairs = batch * length**2
+        if self.segment_ids is not None:
+            pairs = sum(int(np.square(np.bincount(row)).sum()) for row in self.segment_ids)
+        return (7 if self.backward else 2) * pairs * heads * width
 
 
 class Contender(NamedTuple):
@@ -53,14 +58,16 @@ class Contender(NamedTuple):
     peak_bytes: int | None
 
 
-def in_jax(attention: Callable[[Array, Array, Array, Params], Array], problem: Problem) -> Contender:
-    def step(d_out: Array, *inputs: Array) -> tuple:
+def in_jax(attention: Callable[..., Array], problem: Problem, **masks: Array | None) -> Contender:
+    """`attention` takes q, k, v, the parameters and `masks`. Those are arguments, as in training, not constants."""
+
+    def step(masks: dict[str, Array], d_out: Array, *inputs: Array) -> tuple:
         if not problem.backward:
-            return (attention(*inputs),)
-        out, pull_back = jax.vjp(attention, *inputs)
+            return (attention(*inputs, **masks),)
+        out, pull_back = jax.vjp(functools.partial(attention, **masks), *inputs)
         return out, pull_back(d_out)
 
-    arguments = problem.v, problem.q, problem.k, problem.v, problem.params
+    arguments = jax.device_put(masks), problem.v, problem.q, problem.k, problem.v, problem.params
     compiled = jax.jit(step).lower(*arguments).compile()
     memory = compiled.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
@@ -69,11 +76,11 @@ def in_jax(attention: Callable[[Array, Array, Array, Params], Array], problem: P
 
 
 def ours(implementation: str, problem: Problem) -> Contender:
-    def attention(q: Array, k: Array, v: Array, params: Params) -> Array:
+    def attention(q: Array, k: Array, v: Array, params: Params, segment_ids: Array | None) -> Array:
         options = {"encoding": problem.encoding, "params": params, "implementation": implementation}
-        return pe.attention(q, k, v, is_causal=True, **options)
+        return pe.attention(q, k, v, is_causal=True, segment_ids=segment_ids, **options)
 
-    return in_jax(attention, problem)
+    return in_jax(attention, problem, segment_ids=problem.segment_ids)
 
 
 def then_cudnn(problem: Problem, *, smoke: bool) -> Contender:
@@ -196,20 +203,26 @@ def seconds(step: Callable[[], object], rounds: int) -> float:
     return statistics.median(times[2:])
 
 
-def problem(name: str, length: int, *, tokens: int, heads: int, head_dim: int, backward: bool) -> Problem:
+def problem(
+    name: str, length: int, *, tokens: int, heads: int, head_dim: int, backward: bool, documents: int = 1
+) -> Problem:
+    """With several `documents`, each row is cut into that many at random places."""
     encoding, keys = ENCODINGS[name]().at_length(length), jax.random.split(jax.random.key(0), 4)
     shape = max(tokens // length, 1), length, heads, head_dim
     q, k, v = (jax.random.normal(key, shape, jnp.bfloat16) for key in keys[:3])
     params = encoding.init(keys[3], num_heads=heads, head_dim=head_dim)
     params = encoding.project(jax.tree.map(lambda x: x - jax.random.uniform(keys[3], x.shape), params))
-    return Problem(encoding, q, k, v, params, backward)
+    if documents == 1:
+        return Problem(encoding, q, k, v, params, backward)
+    cuts = np.random.default_rng(0).integers(1, length, (shape[0], documents - 1, 1))
+    segment_ids = 1 + (np.arange(length) >= cuts).sum(axis=1, dtype=np.int32)
+    return Problem(encoding, q, k, v, params, backward, segment_ids)
 
 
 def measure(problem: Problem, make: Callable[[Problem], Contender], rounds: int) -> dict[str, float]:
-    encoding, q, k, v, params, _ = problem
-    expected = pe.attention(
-        q[:, -128:], k, v, encoding=encoding, params=params, is_causal=True, implementation="xla"
-    )
+    encoding, q, k, v, params, _, segment_ids = problem
+    options = {"encoding": encoding, "params": params, "is_causal": True, "kv_segment_ids": segment_ids}
+    expected = pe.attention(q[:, -128:], k, v, implementation="xla", **options)
     expected = np.asarray(expected, np.float32)
     step, out, peak_bytes = make(problem)
     taken, error = seconds(step, rounds), float(np.abs(out - expected).max() / np.abs(expected).max())

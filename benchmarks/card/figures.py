@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import tables
+from benchmarks.card import targets
 from benchmarks.card.runner import ROOT, Outcome
 
 FILE, PAGE = ROOT / "benchmarks/card/figures.json", ROOT / "docs/reference/gpu.md"
@@ -50,9 +51,10 @@ class Book:
 
 
 def render(file: Path) -> str:
-    """A table for each card and stage, in Markdown."""
+    """For each card, a table of the targets and one for each stage, in Markdown."""
     parts = []
     for card, stages in _read(file)["cards"].items():
+        parts.append(f"**Targets** on {card}:\n\n{tables.table(targets.rows(stages))}")
         for stage, jobs in stages.items():
             rows = [
                 {"Job": job, **row} | ({} if outcome["status"] == "done" else {"Status": outcome["status"]})
@@ -61,7 +63,7 @@ def render(file: Path) -> str:
             ]
             versions = "; ".join(sorted({outcome["versions"] for outcome in jobs.values()}))
             parts.append(f"**{_TITLES[stage]}** on {card}, with {versions}:\n\n{tables.table(rows)}")
-    return "\n\n".join(parts) or "Not run: no card has been at hand."
+    return "\n\n".join(parts) or f"Not run: no card has been at hand.\n\n{tables.table(targets.rows({}))}"
 
 
 def publish() -> None:

@@ -1,5 +1,6 @@
 """What runs on the card. A job yields rows of figures, and raises `UserError` if it does not apply here."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import itertools
@@ -19,6 +20,7 @@ import numpy as np
 
 import pe_jax as pe
 from benchmarks import decoding, timing
+from benchmarks.card.runner import SKIPPED
 from benchmarks.tables import Row
 from pe_jax.config import loading
 from pe_jax.encodings.parse import parse
@@ -27,6 +29,8 @@ from pe_jax.kernels import chips, parity
 from pe_jax.kernels.gpu import cards
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.language import LanguageModel
+
+_SLOWEST_STEP_MS = 3000  # a measurement takes about ten steps
 
 
 def machine() -> Iterator[Row]:
@@ -69,14 +73,29 @@ def repeat(case: dict[str, Any], times: int) -> Iterator[Row]:
 
 
 def attend(encoding: str, contender: str, lengths: list[int], toy: bool, **sizes: int) -> Iterator[Row]:
+    """A row for each length, from the shortest, until the next would take too long."""
     from benchmarks import attention
 
     makers = dict(zip(("pe_jax", "cudnn", "flex"), attention.contenders("gpu", toy).values(), strict=True))
+    for name in ("gpu", "cudnn"):
+        makers[f"pe_jax {name}"] = functools.partial(attention.ours, "xla" if toy else name)
+
+    ms_per_key = 0.0  # with as many tokens in every batch, the time grows in proportion to the length
     for length in lengths:
+        if ms_per_key * length > _SLOWEST_STEP_MS:
+            yield {"Length": length, "Status": "not run: too slow at a shorter length"}
+            continue
         problem = attention.problem(encoding, length, backward=not (toy and contender == "flex"), **sizes)
         figures = attention.measure(problem, makers[contender], rounds=1 if toy else 5)
         assert figures["error"] < parity.TOLERANCE["bfloat16"], f"unlike xla's output, by {figures['error']}"
+        ms_per_key = figures["ms"] / length
         yield {"Length": length, **figures}
+
+
+def prepare(settings: list[str]) -> Iterator[Row]:
+    """Tokenises a run's data, so that the run finds it in the cache."""
+    (config,) = loading.load(settings).runs
+    yield {"Tokens": len(config.make_task().dataset.splits["train"].tokens)}
 
 
 def train(settings: list[str]) -> Iterator[Row]:
@@ -164,7 +183,7 @@ def _train_py(settings: list[str]) -> list[Row]:
     signal.signal(signal.SIGTERM, lambda *_: None)  # the run gets it too, and saves
     status = subprocess.run([sys.executable, "train.py", *settings], check=False).returncode
     if status not in (0, 128 + signal.SIGTERM):
-        sys.exit(1)
+        sys.exit(128 - status if status < 0 else 1)  # its error is already in the log
     folder = dict(setting.partition("=")[::2] for setting in settings)["run_dir"]
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
@@ -177,5 +196,5 @@ if __name__ == "__main__":
             with Path(destination).open("a") as file:
                 print(json.dumps(row), file=file)
     except UserError as error:
-        print(error, file=sys.stderr)
-        sys.exit(3)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(SKIPPED)

@@ -1,8 +1,12 @@
-"""The jobs of each stage, at full size and at toy size."""
+"""The jobs of each stage, at full size and at toy size, and the order in which they run."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+STAGE_SECONDS = 440
+# Together these leave a little of the first 8 minutes for starting up.
+_FIRST_KERNELS_SECONDS, _TRAINING_PATIENCE = 200, 240
 
 
 class Setting(NamedTuple):
@@ -23,10 +27,10 @@ class Job(NamedTuple):
 class Stage(NamedTuple):
     jobs: list[Job]
     at_once: int  # the most jobs that share the card; those that take times have it alone
-    patience: (
-        float | None
-    )  # the seconds after which a job counts as hung. None: it resumes, and may take them all
-    warms_up: bool = False  # whether all jobs first run side by side, only to fill the compilers' caches
+    # The seconds after which a job counts as hung. None: it resumes, and may take all that the stage has.
+    patience: float | None
+    seconds: float = STAGE_SECONDS
+    meanwhile: Job | None = None  # work for the CPU alone, which the card would otherwise wait for later
 
 
 _LONG = {"length": 1280, "heads": 6, "kv_heads": 3, "head_dim": 128, "dtype": "bfloat16"}
@@ -89,56 +93,58 @@ def kernels(setting: Setting) -> Stage:
 
 
 def attention(setting: Setting) -> Stage:
-    """Forward and backward, beside cuDNN and FlexAttention."""
-    sizes = {"lengths": [2048, 16_384, 65_536], "tokens": 65_536, "heads": 16, "head_dim": 128, "toy": False}
+    """Forward and backward, beside cuDNN and FlexAttention. On packed rows, `gpu` beside `cudnn`."""
+    sizes = {"lengths": [2048, 16_384, 65_536], "tokens": 65_536, "heads": 16, "head_dim": 128}
+    packed_sizes = {"lengths": [1024, 8192], "tokens": 65_536, "heads": 12, "head_dim": 64}  # lm_124m's
     if setting.toy:
-        sizes = {"lengths": [128], "tokens": 128, "heads": 2, "head_dim": 16, "toy": True}
-    peers = {"rope": ["cudnn", "flex"], "pope": ["cudnn", "flex"], "alibi": ["flex"], "t5": ["flex"]}
-    jobs = [
-        Job(f"{encoding}, {contender}", "attend", {"encoding": encoding, "contender": contender, **sizes})
-        for encoding in (["pope"] if setting.toy else peers)
-        for contender in ["pe_jax", *peers[encoding]]
-    ]
-    return Stage(jobs, at_once=1, patience=150, warms_up=not setting.toy)
+        sizes = packed_sizes = {"lengths": [128], "tokens": 128, "heads": 2, "head_dim": 16}
+
+    def job(name: str, encoding: str, contender: str, **sizes: Any) -> Job:
+        return Job(
+            name, "attend", {"encoding": encoding, "contender": contender, "toy": setting.toy, **sizes}
+        )
+
+    def whole(encoding: str, contender: str) -> Job:
+        return job(f"{encoding}, {contender}", encoding, contender, **sizes)
+
+    def packed(encoding: str, implementation: str) -> Job:
+        name, contender = f"{encoding}, packed, {implementation}", f"pe_jax {implementation}"
+        return job(name, encoding, contender, documents=4, **packed_sizes)
+
+    if setting.toy:
+        jobs = [whole("pope", "pe_jax"), whole("pope", "cudnn"), packed("pope", "gpu"), whole("pope", "flex")]
+    else:
+        jobs = [whole(encoding, x) for encoding in ("rope", "pope") for x in ("pe_jax", "cudnn")]
+        jobs += [packed(encoding, x) for encoding in ("rope", "pope") for x in ("gpu", "cudnn")]
+        jobs += [whole(encoding, "pe_jax") for encoding in ("alibi", "t5")]
+        # FlexAttention is slow to compile. With T5's learned bias it may also time out, so that comes last.
+        jobs += [whole(encoding, "flex") for encoding in ("alibi", "rope", "pope", "t5")]
+    return Stage(jobs, at_once=1, patience=150)
 
 
 def training(setting: Setting) -> Stage:
-    """`lm_124m` on real books. Its tokenizer would need the network, so one of the same size is learned."""
-    settings = [
-        "lm_124m",
-        f"data.path={setting.books}",
-        "data.tokenizer=sentencepiece",
-        "data.hold_out_every=10",
-    ]
-    settings += [
-        "train.steps=60",
-        "train.warmup_steps=20",
-        "train.log_every=10",
-        "eval.lengths=1024",
-        "eval.tokens=1k",
-    ]
-    if setting.toy:
-        settings += [
-            "data.tokenizer=bytes",
-            "data.vocab_size=257",
-            "model.layers=4",
-            "model.width=16",
-            "model.heads=2",
-        ]
-        settings += [
-            "train.learning_rate=0.02",
-            "train.length=16",
-            "train.batch_size=2",
-            "eval.lengths=16",
-            "eval.tokens=16",
-        ]
+    """`lm_124m` on the books. The peer comes last, since `torch.compile` may take minutes."""
+    settings = _lm_124m(setting)
     encodings = {"RoPE": "rope", "PoPE": "pope", "pope_hybrid": "3*pope+window(32), nope"}
     jobs = [
         Job(name, "train", {"settings": [*settings, f"model.encoding={encoding}"]})
         for name, encoding in list(encodings.items())[: 1 if setting.toy else None]
     ]
-    jobs.insert(1, Job("RoPE in torch", "train_in_torch", {"settings": [*settings, "model.encoding=rope"]}))
-    return Stage(jobs, at_once=1, patience=240)
+    jobs.append(Job("RoPE in torch", "train_in_torch", {"settings": [*settings, "model.encoding=rope"]}))
+    return Stage(jobs, at_once=1, patience=_TRAINING_PATIENCE)
+
+
+def _lm_124m(setting: Setting) -> list[str]:
+    """Its tokenizer would need the network, so one of the same size is learned."""
+    settings = ["lm_124m", f"data.path={setting.books}", "data.tokenizer=sentencepiece"]
+    settings += ["data.hold_out_every=10", "train.steps=60", "train.warmup_steps=20", "train.log_every=10"]
+    settings += ["eval.lengths=1024", "eval.tokens=1k"]
+    if setting.toy:
+        settings += ["data.tokenizer=bytes", "data.vocab_size=257"]
+        settings += ["model.layers=4", "model.width=16", "model.heads=2"]
+        settings += ["train.learning_rate=0.02", "train.length=16", "train.batch_size=2"]
+        settings += ["eval.lengths=16", "eval.tokens=16"]
+    return settings
 
 
 def decoding(setting: Setting) -> Stage:
@@ -214,5 +220,24 @@ def conversion(setting: Setting) -> Stage:
 
 
 STAGES: dict[str, Callable[[Setting], Stage]] = {
-    x.__name__: x for x in (kernels, attention, training, decoding, indexing, conversion)
+    x.__name__: x for x in (kernels, training, attention, decoding, indexing, conversion)
 }
+
+
+def schedule(names: list[str], setting: Setting) -> list[tuple[str, Stage]]:
+    """The named stages. With no name, all of them, but with other cards' kernels put off until after `attention`."""
+    if names:
+        return [(name, STAGES[name](setting)) for name in names]
+    checks = kernels(setting)
+    this_card = checks._replace(
+        jobs=[job for job in checks.jobs if not job.imitate],
+        seconds=_FIRST_KERNELS_SECONDS,
+        meanwhile=Job("tokenising", "prepare", {"settings": _lm_124m(setting)}),
+    )
+    other_cards = checks._replace(jobs=[job for job in checks.jobs if job.imitate])
+    return [
+        ("kernels", this_card),
+        *schedule(["training", "attention"], setting),
+        ("kernels", other_cards),
+        *schedule(["decoding", "indexing", "conversion"], setting),
+    ]
