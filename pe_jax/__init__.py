@@ -73,6 +73,7 @@ else:
 
     def __getattr__(name: str) -> Any:
         """JAX loads on first use, so that the command line can answer `--help` without it."""
+        _xla_flags.avoid_miscompilation()  # again, as the user may have replaced XLA_FLAGS since the import
         if name in ("data", "nnx", "runs"):
             return importlib.import_module(f"pe_jax.{name}")
         if name in (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from pe_jax import __version__, storage
+from pe_jax import __version__, _xla_flags, storage
 from pe_jax.models import public
 from pe_jax.runs import checkpoints, run
 
@@ -24,6 +24,7 @@ def of_software() -> dict[str, object]:
     package = Path(__file__).parent.parent
     code = {f"pe_jax/{path.relative_to(package)}": _digest(path) for path in sorted(package.rglob("*.py"))}
     options = {name: jax.config.values[name] for name in _JAX_OPTIONS}
+    options["XLA's faulty fusion"] = _xla_flags.came_too_late
     return {"pe_jax": __version__, "jax": jax.__version__, **options, **code}
 
 

@@ -79,3 +79,20 @@ found = jax.jit(jax.vmap(lambda row: ((np.eye(3, dtype="f") @ row) ** 2).sum()))
 np.testing.assert_allclose(found, (rows**2).sum(axis=1), rtol=1e-5)
 """
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"XLA_FLAGS": ""}, cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    ("start", "warns"),
+    [
+        ("jax.devices(); import pe_jax", True),
+        ("import pe_jax; os.environ['XLA_FLAGS'] = ''; jax.devices(); pe_jax.RoPE", True),
+        ("import pe_jax; jax.devices(); pe_jax.RoPE", False),
+    ],
+)
+def test_a_flag_that_comes_too_late_is_reported_where_it_matters(start, warns):
+    command = [sys.executable, "-c", f"import os, jax; {start}"]
+    environment = os.environ | {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
+    errors = subprocess.run(
+        command, env=environment, cwd=ROOT, check=True, capture_output=True, text=True
+    ).stderr
+    assert errors.count("Start Python again") == (warns and jax.lib.__version__ == "0.10.2")
