@@ -42,11 +42,31 @@ def test_each_item_fills_its_length_and_has_one_solution(cells):
     assert tuple(ruler.TASKS) == TASKS
     for (task, length), (items, steps) in cells.items():
         for item, short in zip(items, cells[task, LENGTHS[0]][0], strict=True):
-            assert length - 130 < 1 + len(item.prompt) + steps <= length
+            assert 0.98 * length < 1 + len(item.prompt) + steps <= length
             assert sorted(solve(item.prompt)) == sorted(item.answers)
             assert item.answers == short.answers
     counts = [len(cells[task, 1024][0][0].answers) for task in TASKS]
     assert counts == [1, 1, 1, 1, 1, 1, 4, 4, 5, 10, 3]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_no_length_falls_between_two_sizes_of_a_task(task):
+    """One word of the text is longer than the shorter lengths. cwe changes its counts at about 4,600 bytes."""
+    lengths = [1000, 2100, 3000, 4096, 4700, 4800, 9000]
+    words = [*WORDS[:150], "x" * 3000, *WORDS[150:]]
+    for (_, length), (items, steps) in Ruler(tasks=(task,), trials=2).cells(Bytes(), words, lengths).items():
+        for item in items:
+            assert 0.98 * length < 1 + len(item.prompt) + steps <= length
+            assert sorted(solve(item.prompt)) == sorted(item.answers)
+
+
+def test_a_length_that_cannot_be_filled_is_refused(monkeypatch):
+    stepped = ruler.Task(
+        lambda rng, amount, words: ruler.Item("a" * 1000 * amount, ["a"]), 8, counts_words=True
+    )
+    monkeypatch.setitem(ruler.TASKS, "cwe", stepped)
+    with pytest.raises(pe.UserError, match="cwe fills only 1009 of 1900 tokens"):
+        Ruler(tasks=("cwe",), trials=1).cells(Bytes(), (), [1900])
 
 
 @pytest.mark.parametrize(("sight", "scores"), [(10_000, [100, 100]), (2000, [100, 0]), (0, [0, 0])])

@@ -41,6 +41,7 @@ class Task(NamedTuple):
     ]  # from a seed, an amount of filler, and the words of a text
     new_tokens: int
     needs_text: bool = False
+    counts_words: bool = False  # so that no other words may be added
 
 
 def _name(rng: Rng) -> str:
@@ -123,10 +124,12 @@ def _variables(rng: Rng, amount: int, words: Sequence[str]) -> Item:
 
 
 def _common_words(rng: Rng, amount: int, words: Sequence[str]) -> Item:
-    """`amount` counts the rare words."""
-    common, rare = (30, 3) if amount >= 100 else (6, 1)
-    require(amount < len(_SYLLABLES) ** 3 / 2, "cwe has too few words for this length")
-    drawn = _distinct(rng, _joined(_SYLLABLES, 3), 10 + max(amount // rare, 10))
+    """The list has about 70 + `amount` entries, whichever counts it takes."""
+    entries = 70 + amount
+    common, rare = (30, 3) if entries >= 400 else (6, 1)
+    distinct = 10 + (entries - 10 * common) // rare
+    require(distinct < len(_SYLLABLES) ** 3 * 0.9, "cwe has too few words for this length")
+    drawn = _distinct(rng, _joined(_SYLLABLES, 3), distinct)
     listed = rng.permutation(drawn[:10] * common + drawn[10:] * rare)
     body = " ".join(f"{n}. {word}" for n, word in enumerate(listed, 1))
     question = "Which 10 words are the most common? The 10 most common words are:"
@@ -156,9 +159,26 @@ TASKS = {
     "niah_multivalue": _niah(values=4),
     "niah_multiquery": _niah(keys=4, asked=4),
     "vt": Task(_variables, 30),
-    "cwe": Task(_common_words, 120),
-    "fwe": Task(_frequent_words, 50),
+    "cwe": Task(_common_words, 120, counts_words=True),
+    "fwe": Task(_frequent_words, 50, counts_words=True),
 }
+
+
+def topped_up(item: Item, amount: int) -> Item:
+    """The item with so many words of noise before its question, for a gap that is too small for its own filler."""
+    if not amount:
+        return item
+    body, question = item.prompt.rsplit("\n", 1)
+    noise = " ".join(itertools.islice(itertools.cycle(_NOISE.split()), amount))
+    return item._replace(prompt=f"{body}\n{noise}\n{question}")
+
+
+def filled(task: Task, make: Callable[[int], Item], size: Callable[[Item], int], room: int) -> Item | None:
+    """The item that comes nearest to filling `room`. None if it does not fit even with no filler."""
+    item = fitted(make, size, room)
+    if item is None or task.counts_words:
+        return item
+    return fitted(functools.partial(topped_up, item), size, room)
 
 
 def fitted(make: Callable[[int], Item], size: Callable[[Item], int], room: int) -> Item | None:

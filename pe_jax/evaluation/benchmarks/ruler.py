@@ -36,6 +36,7 @@ TASKS = (  # those of `ruler`
 )
 
 _MOST_FILLER = 2**22  # tokens of the text that are read
+_LEAST_SHARE = 0.95  # of its length that every item fills
 
 Cells = dict[
     tuple[str, int], tuple[list["ruler.Item"], int]
@@ -116,16 +117,22 @@ class Ruler(base.ScaledModelEvaluation):
             least = max(len(tokenizer.encode(" " + ", ".join(item.answers))) for item in bare)
             steps = self.new_tokens or max(ruler.TASKS[task].new_tokens, least)
             require(steps >= least, f"an answer of {task} may take {least} tokens, over --new-tokens {steps}")
-            items = [
-                ruler.fitted(functools.partial(make, task, trial), size, length - steps)
+            fitting = (
+                ruler.filled(ruler.TASKS[task], functools.partial(make, task, trial), size, length - steps)
                 for trial in range(self.trials)
-            ]
-            if None in items:
+            )
+            items = [item for item in fitting if item is not None]
+            if len(items) < self.trials:
                 needed = max(map(size, bare)) + steps
                 raise UserError(
                     f"{task} takes {needed} tokens, over {length}: give other --lengths or --tasks"
                 )
-            cells[task, length] = list(filter(None, items)), steps
+            shortest = min(map(size, items)) + steps
+            require(
+                shortest >= _LEAST_SHARE * length,
+                f"{task} fills only {shortest} of {length} tokens: give other --lengths or --tasks",
+            )
+            cells[task, length] = items, steps
         return cells
 
     def _words(self, source: ModelSource) -> tuple[str, ...]:
