@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import sys
 import time
 import uuid
@@ -111,7 +112,7 @@ class Saver:
         if config.keep_every:
             policies.append(rules.EveryNSteps(config.keep_every))
         whenever_asked = ocp.training.save_decision_policies.FixedIntervalPolicy(1)
-        self._folder, self._response = place(folder), None
+        self._folder, self._response, self._has_failed = place(folder), None, False
         with contextlib.ExitStack() as stack, self._reporting():
             stack.enter_context(_silenced())
             # Orbax's own cleaning is left off: it takes a folder's marker for an unfinished save of everything.
@@ -139,8 +140,22 @@ class Saver:
 
     def close(self) -> None:
         """Waits for the last save."""
-        with self._stack, self._reporting(), contextlib.closing(self._checkpointer):
-            self._wait()
+        try:
+            with self._stack, self._reporting(), contextlib.closing(self._checkpointer):
+                self._wait()
+        finally:
+            self._remove_failed()
+
+    def _remove_failed(self) -> None:
+        """What a failed save has written would keep a full disk full. Its other writes may still be arriving."""
+        if not (self._has_failed and storage.is_local(self._folder) and hosts.is_leader()):
+            return
+        for _ in range(5):
+            if not (drafts := list(self._folder.glob("*.orbax-checkpoint-tmp*"))):
+                return
+            for draft in drafts:
+                shutil.rmtree(draft, ignore_errors=True)
+            time.sleep(1)
 
     def _wait(self) -> None:
         """Each response has a thread and an event loop, which end only when its result is taken."""
@@ -154,6 +169,7 @@ class Saver:
             with jax.set_mesh(None), _unwrapped():
                 yield
         except Exception as error:
+            self._has_failed = True
             raise RunError(f"saving a checkpoint in {self._folder} failed: {_brief(error)}") from error
 
 
@@ -249,4 +265,7 @@ def _bits(x: jax.Array) -> jax.Array:
 
 
 def _brief(error: BaseException) -> str:
+    """TensorStore buries the system's error, such as that of a full disk, in a long message."""
+    if number := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(number[1]))
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0].partition(' [')[0][:400]}"

@@ -39,8 +39,9 @@ def check(folder: epath.Path) -> None:
 
 
 def _flock(folder: epath.Path, stack: contextlib.ExitStack) -> bool:
-    folder.mkdir(parents=True, exist_ok=True)
-    file = stack.enter_context(Path(folder, FILENAME).open("a"))  # noqa: SIM115
+    with storage.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        file = stack.enter_context(Path(folder, FILENAME).open("a"))  # noqa: SIM115
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

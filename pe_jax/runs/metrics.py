@@ -36,7 +36,7 @@ class Log:
     def append(self, row: Row) -> None:
         self._lines.append(json.dumps(row) + "\n")
         if storage.is_local(self._path):  # a bucket cannot append, and is brought up to date by `flush`
-            with Path(self._path).open("a") as file:
+            with storage.writing(self._path), Path(self._path).open("a") as file:
                 file.write(self._lines[-1])
         if self._board is not None:
             for name in row.keys() - {"step"}:

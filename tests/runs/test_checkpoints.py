@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 
+import jax
 import jax.numpy as jnp
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from pe_jax import storage
 from pe_jax.config.sections import TrainConfig
 from pe_jax.errors import RunError, UserError
 from pe_jax.runs import checkpoints
+from tests.processes import no_room
 
 
 def items(step):
@@ -73,6 +75,20 @@ def test_a_save_that_fails_is_one_error_with_no_traceback(tmp_path, monkeypatch,
         save(folder, 2, 3, keep_checkpoints=1)
     assert not caplog.records
     assert "Traceback" not in capfd.readouterr().err
-    checkpoints.set_aside_after(folder, 1)
     assert [path.name for path in folder.iterdir()] == ["1"]
     assert newest(folder) == 1
+
+
+def test_a_full_disk_is_named_and_the_save_can_be_tried_again(tmp_path):
+    large = {"weights": {"x": jax.random.normal(jax.random.key(0), (50_000,))}}
+    save(folder := storage.path(tmp_path), 1)
+    saver = checkpoints.Saver(folder, TrainConfig())
+    with (
+        no_room(100_000),
+        pytest.raises(RunError, match=r"failed: File too large$"),
+        contextlib.closing(saver),
+    ):
+        saver.save(2, large)
+    assert [path.name for path in folder.iterdir()] == ["1"]
+    save(folder, 2)
+    assert newest(folder) == 2

@@ -76,5 +76,5 @@ def test_a_save_that_fails_is_an_error_and_spares_the_last_checkpoint(settings, 
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (limit, limit))
     _, errors = processes.finish(process, 1)
     assert "saving a checkpoint" in errors.splitlines()[-1]
-    assert saved(folder) == 90
+    assert [path.name for path in (folder / "checkpoints").iterdir()] == ["90"]
     np.testing.assert_equal(processes.final_weights(folder), processes.final_weights(unbroken))
