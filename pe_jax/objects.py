@@ -11,22 +11,19 @@ import functools
 import hashlib
 import inspect
 import re
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator, Mapping, Set
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from pe_jax import user_modules
 from pe_jax.errors import require
 
 NAME = re.compile(r"(?<![^\s,+*])\w+@[0-9a-f]{12}(?:\([^()]*\))?(?![^\s,+])")
 
-_PACKAGES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _OF_A_DATACLASS = ("__init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__", "__replace__")
 _named: dict[str, Any] = {}
 
@@ -62,6 +59,21 @@ def require_current(text: str) -> None:
 
 def fingerprint(item: Any) -> str:
     return _digest(item, {})[:12]
+
+
+def imports(item: Any) -> Iterator[str]:
+    """The modules that the user's functions in an object import as they run. Its fingerprint cannot see into those."""
+    seen, waiting = {}, [item]
+    while waiting:
+        part = waiting.pop()
+        if id(part) in seen or isinstance(part, str | bytes | int | float | complex | np.ndarray | None):
+            continue
+        seen[id(part)] = part  # which keeps its id from being used again
+        if inspect.isfunction(part) and not _is_package(
+            sys.modules.get(part.__globals__.get("__name__", ""))
+        ):
+            yield from user_modules.imported_by(part.__code__, part.__globals__.get("__package__"))
+        waiting += _parts(part)
 
 
 def _is_current(text: str) -> bool:
@@ -126,10 +138,9 @@ def _is_installed(item: Any) -> bool:
 
 
 def _is_package(module: Any) -> bool:
-    top = getattr(module, "__name__", "__main__").partition(".")[0]
-    file = Path(getattr(module, "__file__", None) or "/")
-    is_ours = top == "pe_jax" or top in sys.builtin_module_names
-    return is_ours or (top != "__main__" and any(map(file.is_relative_to, _PACKAGES)))
+    return user_modules.is_installed(
+        getattr(module, "__name__", "__main__"), getattr(module, "__file__", None)
+    )
 
 
 def _members(cls: type) -> Mapping[str, Any]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pe_jax import objects, values
+from pe_jax import objects, user_modules, values
 from pe_jax.encodings import AXIAL_ENCODINGS, BLOCK_ENCODINGS, ENCODINGS, EXTENSIONS
 from pe_jax.encodings.base import Encoding
 from pe_jax.encodings.compose import Compose
@@ -207,4 +207,5 @@ def import_file(path: Path) -> ModuleType:
     module.__file__ = str(path)
     exec(compile(code, path, "exec", dont_inherit=True), vars(module))
     _imported[path] = code
+    user_modules.find(user_modules.of_source(code))  # which remembers the source of each, as it has just run
     return module

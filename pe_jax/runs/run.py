@@ -47,7 +47,7 @@ class Run:
         self.folder, self._trust_code, self._given = folder, trust_code, given
         self.manifest = storage.read_manifest(folder / MANIFEST, FORMAT, "data", "parameters")
         self.written = loading.build(files.read(folder / CONFIG))
-        self.code = code.Stored(self.written, folder)
+        self.code = code.Stored(self.written, folder, self.manifest.get("modules"))
         self.config = self.code.config()
         self._is_pinned = False
 
@@ -160,6 +160,7 @@ class Run:
                 + "Pass the same, unedited, as encoding= or task= to pe.runs.load",
             )
             objects.require_current(name)
+        self.code.require_same_modules()
 
     @functools.cached_property
     def _traced(self) -> Any:
@@ -294,6 +295,7 @@ def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[s
             "rules": dataset.rules,
         },
         "versions": {"pe_jax": __version__, "python": platform.python_version(), **versions},
+        "modules": code.store_modules(config, folder),
         **facts,
     }
     if is_run(folder) and (old := Run(folder)).has_progress():

@@ -22,7 +22,7 @@ from pe_jax.kernels import preflight
 from pe_jax.kernels.dispatch import Choice
 from pe_jax.models import sharding
 from pe_jax.models.checked import with_checked_kernels
-from pe_jax.runs import checkpoints, run
+from pe_jax.runs import checkpoints, code, run
 from pe_jax.tasks.base import Batch, Task
 from pe_jax.training import batches, inputs, limits, stages, trackers, warm_start
 from pe_jax.training.monitor import Monitor
@@ -84,7 +84,9 @@ class Trainer:
         task.size("train")
         for name, corpus in task.corpora().items():
             _check_size(name, corpus, config)
-        hosts.agree({"the digest of the data": task.dataset.hash[:12]})
+        hosts.agree(
+            {"the digest of the data": task.dataset.hash[:12]} | code.digests_of(code.modules_of(config))
+        )
         require(
             "tags" in task.token_inputs or "tags" not in config.model.token_inputs,
             f"model.encoding={config.model.encoding} reads tags, and this task's data has none: "

@@ -9,6 +9,8 @@ import pytest
 import pe_jax as pe
 from pe_jax.encodings import ENCODINGS, EXTENSIONS
 from pe_jax.kernels import dispatch, parity, preflight, reference
+from pe_jax.models.language import LanguageModel
+from pe_jax.models.tagged import TaggedDecoder
 from pe_jax.runs import Trained, sources
 from tests import toys
 from tests.evaluation.test_rows import Toy
@@ -98,7 +100,8 @@ WITH_CACHE = [
 @pytest.mark.parametrize("name", WITH_CACHE)
 def test_a_sound_kernel_is_not_accused_in_one_pass_or_from_a_cache(kernels, caplog, name):
     kernels(tpu=1)
-    source = sources.Scaled(Source(), name) if name in EXTENSIONS else Source(encoding=name)
+    kind = TaggedDecoder if name == "sipe" else LanguageModel
+    source = sources.Scaled(Source(), name) if name in EXTENSIONS else Source(encoding=name, kind=kind)
     run = Trained(source)
     run.logits(toys.document("a tide")[None])
     run.generate(["the tide is", "in"], tokens=2)
