@@ -71,10 +71,16 @@ class Images(Task):
             raise UserError("task=image needs data.path: a folder with a folder of images for each class")
         return images.files(self.data.corpus)
 
-    @functools.cached_property
+    @property
     def items(self) -> list[Item]:
-        """In the order of the numbers that records have."""
-        return images.items(self.data.corpus or "", self.files, self.data.hold_out_every)
+        """In the order of the numbers that records have, and as the `rules` in force read them."""
+        if (version := rules.version()) not in self._items:
+            self._items[version] = images.items(self.data.corpus or "", self.files, self.data.hold_out_every)
+        return self._items[version]
+
+    @functools.cached_property
+    def _items(self) -> dict[int, list[Item]]:
+        return {}
 
     @functools.cached_property
     def classes(self) -> tuple[str, ...]:
@@ -133,7 +139,8 @@ class Images(Task):
             *(images.opened(own.record(n), self.config.shape) for n in indices), strict=True
         )
         if size != self.config.shape:
-            pixels = tuple(images.decoded([self.items[number] for number in numbers], size))
+            with rules.of_version(self.dataset.rules):
+                pixels = tuple(images.decoded([self.items[number] for number in numbers], size))
         return np.stack(pixels), np.array(labels, np.int32)
 
     def size(self, split: str) -> int:

@@ -4,7 +4,9 @@ import json
 import random
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from pe_jax.cli import main
 from pe_jax.data import rules
@@ -81,3 +83,21 @@ def test_a_run_resumes_by_its_rules_without_its_cache_but_not_on_another_corpus(
     (corpus / "a.jsonl").write_bytes(_lines(A))
     assert main(["train", *settings, f"run_dir={run}"]) == 2
     assert "the corpus, the tokenizer or the parser has changed" in capfd.readouterr().err
+
+
+def test_a_run_on_narrow_images_keeps_their_old_scale_at_every_size(tmp_path):
+    for name, level in {"a": 1024, "b": 2048}.items():
+        (tmp_path / name).mkdir()
+        for number in range(2):
+            Image.fromarray(np.full((8, 8), level + 256 * number, "u2")).save(
+                tmp_path / name / f"{number}.png"
+            )
+    settings = "task=image", f"data.path={tmp_path}", "task.size=8", "train.length=4"
+    with rules.of_version(2):
+        stored = toys.task(*settings).dataset
+    stored.folder.rmtree()
+    task = toys.task(*settings)
+    task.stored_data = {"hash": stored.hash}
+    assert task.classes == ("a", "b")  # which training asks for first
+    for size in (8, 16):
+        assert task.batch("train", [0, 1], (size, size))[0][:, 0, 0, 0].tolist() == [1024 >> 8, 2048 >> 8]
