@@ -18,6 +18,7 @@ from pe_jax.data import (
     parsers,
     per_token,
     rows,
+    rules,
     split_names,
     tagging,
     tokenised,
@@ -26,7 +27,7 @@ from pe_jax.data import (
 from pe_jax.data.config import DataConfig
 from pe_jax.data.dataset import Dataset
 from pe_jax.data.division import Files, Labelled
-from pe_jax.data.splits import TEST, TRAIN, VALIDATION
+from pe_jax.data.splits import NOWHERE, TEST, TRAIN, VALIDATION
 from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.data.writer import Piece, Writer
 from pe_jax.errors import require
@@ -56,11 +57,18 @@ class Corpus:
 
     def __init__(self, config: DataConfig) -> None:
         found, self.unused = _files(config.corpus), {}
+        given = (
+            split_names.for_scoring(_files(config.validation_path))
+            if config.validation_path is not None
+            else []
+        )
+        if rules.version() == rules.LATEST:  # the key says a file's split, where its name does not
+            unnamed = {path for path in given if split_names.said_by(path.name)[0] == NOWHERE}
+            found = [path for path in found if path not in unnamed] or found
         named = split_names.for_training(found) if config.path else [TRAIN] * len(found)
         files = list(zip(found, named, strict=True))
         if config.validation_path is not None:
             self.unused["hold_out_every"] = "data.validation_path is given"
-            given = split_names.for_scoring(_files(config.validation_path))
             files = [(x, split) for x, split in files if split == TRAIN or (split == TEST and x not in given)]
             files += [(file, VALIDATION) for file in given]
         elif VALIDATION in named:

@@ -60,7 +60,7 @@ def test_a_corpus_that_is_now_read_or_split_differently(tmp_path, name, digest, 
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("name", ["named", "lone"])
+@pytest.mark.parametrize("name", [pytest.param("named", marks=pytest.mark.slow), "lone"])
 def test_a_run_resumes_by_its_rules_without_its_cache_but_not_on_another_corpus(tiny, tmp_path, name, capfd):
     write(corpus := tmp_path / "corpus", name)
     settings = [*tiny, f"data.path={corpus}", f"data.cache_dir={tmp_path}/cache", "train.checkpoint_every=2"]

@@ -223,6 +223,13 @@ def test_published_splits_that_are_ambiguous_are_refused(tmp_path, names, keys, 
         prepared(tmp_path, **keys)
 
 
+def test_a_file_in_no_split_may_be_given_for_validation(tmp_path):
+    for name, document in zip(("train", "unseen"), marked(2, random.Random(0)), strict=True):
+        (tmp_path / f"{name}.txt").write_text(document)
+    data = prepared(tmp_path, validation_path=str(tmp_path / "unseen.txt"))
+    assert marks(data) == {"train": {0}, "validation": {1}}
+
+
 def test_with_only_a_published_test_split_validation_comes_from_training(tmp_path):
     documents = marked(5, random.Random(0))
     save(tmp_path / "train", documents[:4])
