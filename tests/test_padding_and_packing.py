@@ -147,7 +147,7 @@ def arrangements_for(entry, mode):
 
 
 def serves(entry, name, mode):
-    """Whether the manual offers this encoding at this entry point. The other tests hold that the rest is refused."""
+    """Whether the manual offers this encoding at this entry point. Elsewhere it is refused."""
     encoding = parse(TEXTS[name])
     if mode == "encoder" and encoding.causal_only:
         return False
@@ -155,7 +155,8 @@ def serves(entry, name, mode):
         return entry is model and mode == "encoder"
     if encoding.has("input") or encoding.has("tag"):
         return entry is model
-    return entry is not flax_function or not encoding.has("prepare")
+    is_past_flax = encoding.has("prepare") or (mode == "cache" and encoding.has("visit"))
+    return entry is not flax_function or not is_past_flax
 
 
 QUICK = {

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pe_jax.data.tokenizers import classes
 from pe_jax.encodings import parse
 from pe_jax.errors import UserError, require
 from pe_jax.models import precision, weights
@@ -42,8 +43,9 @@ def choose(model: Model, name: str, like: Mapping[str, Any], biased: Collection[
     config = model.body.config
     ours = Ours(model, _standard(config, model.body.pattern), biased, like.get("pad_token_id"))
     kinds = [kind for kind in FAMILIES.values() if type(model) is kind.model_class]
-    # With such a family, transformers would put its own tokenizer in the place of this model's.
-    kinds = [kind for kind in kinds if kind.model_type == like.get("model_type") or not kind.forces_tokenizer]
+    kinds = [
+        kind for kind in kinds if kind.model_type == like.get("model_type") or _keeps_any_tokenizer(kind)
+    ]
     reason = "has a head for its tags" if model.body.token_inputs else f"is {model.description}"
     require(kinds, f"{name} cannot be exported: it {reason}, which no architecture of transformers has")
     require(
@@ -104,6 +106,11 @@ def tensors(model: Model, family: Family, dtype: str) -> Iterator[tuple[str, np.
                 values = precision.cast(rows(ours[part.name, part.layer])[:count], tensor.dtype, name)
                 view[place.rows] = values.reshape(count, *view.shape[1:])
         yield name, tensor
+
+
+def _keeps_any_tokenizer(kind: type[Family]) -> bool:
+    """For some families, transformers builds a tokenizer of their own, whatever the files name."""
+    return classes.FORCED.get(kind.model_type, classes.PLAIN) == classes.PLAIN
 
 
 def _as_long_as(like: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:

@@ -297,7 +297,7 @@ def next_tokens(
     def key_for(step: Array, row: Array) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), step), row)
 
-    numbers = jnp.arange(len(hidden)) if rows is None else rows
+    numbers = jnp.arange(len(hidden)) if rows is None else jnp.asarray(rows)
     keys = jax.vmap(key_for)(jnp.broadcast_to(steps, len(hidden)), numbers)
     chosen = jax.vmap(sampling.choose)(model.logits(hidden[:, -1:])[:, 0], keys)
     return sharding.constrain(model.following(hidden[:, -1:], chosen[:, None]), "everywhere")

@@ -48,7 +48,7 @@ def for_text(source: ModelSource, family: Family, origin: str | None) -> tuple[F
     settings: Settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
     if is_run:
         roles = dict(zip(family.special_tokens, config.special_tokens, strict=False))
-        roles |= {role: ids[role][0] for role in ("bos_token", "eos_token") if config.causal}
+        roles |= {role: x for role in ("bos_token", "eos_token") if config.causal for x in ids[role][:1]}
         settings |= {role: text for role, number in roles.items() if (text := tokenizer.spell([number]))}
         settings["model_input_names"] = [
             "input_ids",

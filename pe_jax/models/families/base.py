@@ -71,7 +71,6 @@ class Family:
     architectures: ClassVar[tuple[str, ...]]  # the first is the one that an export names
     model_class: ClassVar[type[Model]] = LanguageModel
     reads_text: ClassVar[bool] = True
-    forces_tokenizer: ClassVar[bool] = False  # transformers builds the family's own, whatever the files name
     files: ClassVar[tuple[Path, ...]] = ()  # that an export copies
 
     names: ClassVar[dict[str, str]]

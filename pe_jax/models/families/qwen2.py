@@ -10,7 +10,6 @@ class Qwen2(Llama):
     model_type, architectures = "qwen2", ("Qwen2ForCausalLM",)
     defaults = Llama.defaults | {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
     bias_keys = {}
-    forces_tokenizer = True
 
     @classmethod
     def write(cls, ours: Ours) -> dict[str, Any]:
