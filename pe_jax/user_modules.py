@@ -109,7 +109,7 @@ def _is_users(spec: importlib.machinery.ModuleSpec) -> bool:
 def _source(name: str, path: Path) -> bytes | None:
     """A module that has been imported keeps the source that it had when it was first seen here."""
     module = sys.modules.get(name)
-    if module in _first_seen:
+    if module is not None and module in _first_seen:
         return _first_seen[module]
     source = path.read_bytes() if path.is_file() else None
     if module is not None:

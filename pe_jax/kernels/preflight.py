@@ -67,7 +67,8 @@ def _small_call(choice: Choice) -> tuple[Encoding, parity.Case]:
     options, (q, k, v, _, rows, *_) = choice.options, choice.operands
     encoding, head_dim = options.encoding, q.shape[3]
     if isinstance(encoding, cached.Scores) and encoding.has("score") and encoding.whole.has("prepare"):
-        encoding, head_dim = encoding.whole, encoding.head_dim  # only the whole can make the side values
+        head_dim = encoding.head_dim
+        encoding = encoding.whole  # since only that can make the side values
     length = min(q.shape[1], _LONGEST)
     more_keys = max(min(k.shape[1] - q.shape[1], _LONGEST), 1 - length)  # as in a cache
     return encoding, parity.Case(

@@ -4,6 +4,7 @@ A run keeps a copy of each, and knows it by its content.
 """
 
 import dataclasses
+import functools
 import hashlib
 import logging
 import re
@@ -79,11 +80,7 @@ class Stored:
                 f"the code of {self._folder} cannot be imported: {error!r} {self._remedy()}"
             ) from None
         if self._modules is None and modules:
-            log.warning(
-                "%s has no record of %s, so an edit since its training cannot be seen.",
-                self._folder,
-                ", ".join(modules),
-            )
+            _warn_of_no_record(self._folder, ", ".join(modules))
         changes = self._module_changes(modules)
         require(not changes, f"{self._folder} was trained with other code: {'; '.join(changes)}")
 
@@ -163,6 +160,11 @@ def store_modules(config: Config, folder: epath.Path) -> dict[str, str]:
 def store(config: Config, folder: epath.Path) -> None:
     for file, copy in _copies(config, folder).items():
         storage.write(copy, parse.source(file))
+
+
+@functools.cache
+def _warn_of_no_record(folder: epath.Path, modules: str) -> None:
+    log.warning("%s has no record of %s, so an edit since its training cannot be seen.", folder, modules)
 
 
 def _copies(config: Config, folder: epath.Path) -> dict[str, epath.Path]:

@@ -114,6 +114,13 @@ class Trainer:
             start = loaded[0] if loaded else 0
             if start == self.config.train.steps:
                 log.info("%s is finished, at step %d; these are its stored results.", folder, start)
+                if (
+                    dataclasses.replace(run.Run(folder).written.eval, every=self.config.eval.every)
+                    != self.config.eval
+                ):
+                    log.warning(
+                        "They were measured with other `eval` keys. For these, run eval.py on %s.", folder
+                    )
                 return
             self._check_kernels()
             fixed = {"teacher": teacher.load()} if (teacher := self.program.teacher) else {}
@@ -237,9 +244,8 @@ class Trainer:
 
     def _evaluate(self, folder: epath.Path, state: State, step: int) -> dict[str, float]:
         scalars: dict[str, float] = {}
-        model = with_checked_kernels(
-            self.program.structure.merge(state.weights)
-        )  # at other shapes than a step's
+        # An evaluation has other shapes than a step, and so may get kernels that have not been checked.
+        model = with_checked_kernels(self.program.structure.merge(state.weights))
         for name, evaluate in self._evaluations.items():
             rows, own = evaluate(folder.name, model, step)
             scalars |= own

@@ -13,6 +13,7 @@ from pe_jax.api import training
 from pe_jax.cli import main
 from pe_jax.evaluation import plots
 from pe_jax.runs import sweeps
+from tests import processes
 
 RATES = "sweep.train.learning_rate=[1e30,3e-3,1e-3]"  # which is not the order of their names
 
@@ -39,8 +40,9 @@ def differences(table):
 
 def test_a_retry_and_an_evaluation_show_the_other_runs_against_one_baseline(swept, folder, capsys):
     capsys.readouterr()
-    assert main(["train", *swept[1], f"run_dir={folder}"]) == 1
+    assert main(["train", *swept[1], f"run_dir={folder}", "eval.tokens=64"]) == 1
     trained, errors = capsys.readouterr()
+    assert errors.count("measured with other `eval` keys") == 2
     assert re.fullmatch(r"pe-jax: 1 of 3 runs diverged: \S+=1e30 at step \d", errors.splitlines()[-1])
     assert main(["eval", "length", str(folder), "--lengths=16", "--tokens=32"]) == 0
     evaluated, errors = capsys.readouterr()
@@ -90,3 +92,12 @@ def test_an_arm_with_a_built_in_optimiser_may_sweep_its_rate_beside_one_with_an_
     assert len(training._experiment(None, {"arms": arms}, None, None).runs) == 3
     with pytest.raises(pe.UserError, match=r"train\.clip cannot be swept"):
         training._experiment(None, {"arms": arms, "arms.own.train.clip": 2}, None, None)
+
+
+@pytest.mark.slow
+@pytest.mark.system
+def test_two_hosts_go_on_together_after_a_run_diverges(swept, tmp_path):
+    started = processes.start_hosts(2, "train", *swept[1], f"run_dir={tmp_path}")
+    (table, errors), _ = (processes.finish(process, 1) for process in started)
+    assert [rate for rate, _ in differences(table)] == ["3e-3", "1e-3"]
+    assert "1 of 3 runs diverged" in errors

@@ -80,6 +80,7 @@ def test_the_module_itself_falls_back_from_cudnn_to_the_kernel_that_passes(kerne
     assert users(served) == {"gpu"}
 
 
+@pytest.mark.slow
 def test_an_evaluation_in_training_checks_the_kernels_of_its_own_lengths(
     kernels, tiny, tmp_path, monkeypatch
 ):
