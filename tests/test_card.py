@@ -86,7 +86,6 @@ def test_a_stopped_runner_ends_its_job(tmp_path, stand_in, number):
             "import atexit; atexit.register(lambda: 1 / 0); raise ValueError('\\nthe cause,\\n  in two lines')",
             "failed: ValueError: the cause, in two lines",
         ),
-        ("print('step 1\\nerror: out of\\nmemory'); sys.exit(1)", "failed: out of memory"),
         ("print('error: no torch'); sys.exit(3)", "skipped: no torch"),
         (
             "print('step 1', flush=True); os.kill(os.getpid(), 9)",
@@ -97,10 +96,15 @@ def test_a_stopped_runner_ends_its_job(tmp_path, stand_in, number):
             f"failed: {signal.strsignal(9)}: Check failed: x",
         ),
     ],
-    ids=["while tracing", "before noise at exit", "train.py", "skipped", "killed", "in C++"],
+    ids=["while tracing", "before noise at exit", "skipped", "killed", "in C++"],
 )
 def test_a_failed_job_gives_its_real_error(tmp_path, stand_in, code, status):
     assert runner.run(stages.Job("bad", code, {}), tmp_path, 200)["status"] == status
+
+
+def test_a_run_that_train_py_refuses_is_a_failure_with_that_reason(tmp_path):
+    job = stages.Job("bad", "train", {"settings": ["lm_124m", "train.stepz=1"]})
+    assert runner.run(job, tmp_path, 200)["status"].startswith("failed: unknown key 'train.stepz'")
 
 
 def test_what_matters_most_runs_first_and_what_may_time_out_runs_last(tmp_path):

@@ -22,8 +22,13 @@ SKIPPED = 3  # the exit status of a job that does not apply here
 _SHORTEST = 20  # with fewer seconds left, no job starts
 _JOB_MEMORY = 8e9
 
-# What comes just before the message of a Python exception, of a refusal, and of a failed check in C++.
-_ERROR_START = re.compile(r"^(?:Traceback .*\n(?:[ \t].*\n)+|error: |F\d{4} [^]\n]*\] (?=\w))", re.MULTILINE)
+# What comes just before an error's message in a log.
+_BEFORE_ERRORS = (
+    r"Traceback .*\n(?:[ \t].*\n)+",  # of an exception
+    r"(?:pe-jax|error): ",  # of train.py, and of a job that does not apply
+    r"F\d{4} [^]\n]*\] (?=\w)",  # of a failed check in C++
+)
+_ERROR_START = re.compile(f"^(?:{'|'.join(_BEFORE_ERRORS)})", re.MULTILINE)
 _IGNORED_ERROR = re.compile(r"^Exception ignored .*\n(?:Traceback .*\n(?:[ \t].*\n)+.*)?", re.MULTILINE)
 
 Outcome = dict[str, Any]  # a status, and the rows that the job wrote until then
