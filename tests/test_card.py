@@ -199,7 +199,7 @@ def probe(tmp_path_factory):
 
 
 @pytest.fixture
-def rehearse(probe, monkeypatch):
+def rehearse(tmp_path, data_dir, probe, monkeypatch):
     """A function from the command's arguments to the first row of each job that is done."""
     monkeypatch.setattr(runner, "probe", lambda _: probe)
     books = tmp_path / "books"

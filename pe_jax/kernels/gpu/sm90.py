@@ -64,7 +64,7 @@ class Pipeline:
             turns=plgpu.Barrier(num_barriers=WORKERS),
             queues={name: _queue(x, stages, launch.streamed) for name, x in launch.arrays.channels.items()},
         )
-        threads = {"num_threads": WORKERS + 1, "thread_name": "warpgroup"}
+        threads: dict[str, Any] = {"num_threads": WORKERS + 1, "thread_name": "warpgroup"}
         return pipeline.on_grid(thread_block, launch, shared, self.interpret, **threads)
 
 
