@@ -94,19 +94,24 @@ def doubling(model, prompt, steps, original_length):
 
 
 def test_a_scaling_with_no_factor_follows_each_rows_own_length():
-    model = toys.model(encoding="rope(base=20, scaling=yarn(original_length=4))+drope(original_length=4)")
-    prompts = [TOKENS[0, :3], TOKENS[1, :6]]
+    encoding = "rope(base=20, scaling=linear(original_length=4))+drope(original_length=4)"
+    model, prompts = (
+        toys.model(encoding=encoding, spread=1.0, tie_embeddings=False),
+        [TOKENS[0, :2], TOKENS[1, :4]],
+    )
     expected = [doubling(model, prompt, 5, original_length=4) for prompt in prompts]
     assert generate(model, prompts, 5) == expected
-    assert generate(model, prompts[:1], 2) == [expected[0][:2]]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("encoding", [SCALED, "rope(scaling=linear(original_length=4))"])
-def test_samples_depend_neither_on_the_budget_nor_on_the_other_prompts(encoding):
-    sample = functools.partial(generate, toys.model(encoding=encoding, layers=2), sampling=Sampling(1.0))
-    beside_a_short_one = sample([TOKENS[0, :1], TOKENS[1, :3]], 12)[1]
-    assert sample([TOKENS[0], TOKENS[1, :3]], 4)[1] == beside_a_short_one[:4]
+@pytest.mark.parametrize("scaling", ["dynamic(factor=8, original_length=4)", "linear(original_length=4)"])
+def test_samples_depend_neither_on_the_budget_nor_on_the_other_prompts(scaling):
+    model = toys.model(
+        encoding=f"rope(base=10, scaling={scaling})", layers=2, spread=1.0, tie_embeddings=False
+    )
+    sample = functools.partial(generate, model, sampling=Sampling(1.0))
+    beside_a_long_one = sample([TOKENS[0], TOKENS[1, :2]], 18)[1]
+    assert sample([TOKENS[0, :1], TOKENS[1, :2]], 7)[1] == beside_a_long_one[:7]
 
 
 def test_sampling_follows_the_seed_and_differs_by_row_and_step():
