@@ -13,9 +13,11 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Int
 
-from pe_jax.kernels import chips, compat, gpu, hooks, xla
+from pe_jax.kernels import chips, compat, gpu, hooks, residuals, xla
 from pe_jax.kernels.call import NOT_DENSE, Operands, Options, Result, unserved
 from pe_jax.kernels.gpu import cards
+
+MOST_WORKSPACE = 2**30  # bytes
 
 NOT_TAKEN = {
     **dict.fromkeys(("key_start", "key_stop"), "cuDNN would need a dense mask for it"),
@@ -69,6 +71,20 @@ def obstacle(card: cards.Card, options: Options, operands: Operands) -> str | No
     if is_packed and q.size >= 2**31:
         return "its offsets of packed documents are 32-bit; use a smaller batch"
     return None
+
+
+def extravagance(options: Options, operands: Operands) -> str | None:
+    """Why cuDNN should serve the call only if it is named, or None.
+
+    XLA sizes the gradient's workspace as if each document of a packed row were as long as the row.
+    """
+    if operands.rows.segments is None:
+        return None
+    q, _, _ = jax.eval_shape(functools.partial(_vectors, options), operands)
+    workspace = 4 * q.size * most_documents(q.shape[1])
+    if workspace <= MOST_WORKSPACE:
+        return None
+    return f"for these packed rows its gradient takes {workspace / 2**30:.1f} GiB of workspace; name it to allow that"
 
 
 def attend(options: Options, operands: Operands) -> Result:
@@ -155,16 +171,21 @@ def _unbatched(call: Callable[..., Array], vectors: tuple[Array, ...], masking: 
 
 
 def _forward(call: Callable[..., Array], vectors: tuple[Array, ...], masking: dict[str, Array]) -> Any:
-    structures = []  # each trace makes its own, and they do not compare equal
+    """Only what cuDNN computes leaves the loop. Its inputs would tie the gradient to a second run of the kernel."""
+    layouts = []  # each trace makes its own, and they do not compare equal
 
     @sequential_vmap
-    def run(vectors: tuple[Array, ...], masking: dict[str, Array]) -> list[Array]:
-        leaves, structure = jax.tree.flatten(jax.vjp(functools.partial(call, **masking), *vectors))
-        structures.append(structure)
-        return leaves
+    def run(vectors: tuple[Array, ...], masking: dict[str, Array]) -> tuple[Array, list[Array | None]]:
+        out, pull_back = jax.vjp(functools.partial(call, **masking), *vectors)
+        leaves, structure = jax.tree.flatten(pull_back)
+        known = {id(x): place for place, x in enumerate((*vectors, out))}
+        layouts.append((structure, [known.get(id(leaf)) for leaf in leaves]))
+        return out, [None if id(leaf) in known else leaf for leaf in leaves]
 
-    leaves = run(vectors, masking)
-    return jax.tree.unflatten(structures[0], leaves)
+    out, statistics = residuals.named(*run(vectors, masking))
+    (structure, places), known = layouts[0], (*vectors, out)
+    leaves = [leaf if place is None else known[place] for leaf, place in zip(statistics, places, strict=True)]
+    return out, jax.tree.unflatten(structure, leaves)
 
 
 def _backward(_: Callable[..., Array], pull_back: Any, cotangent: Array) -> tuple[tuple[Array, ...], None]:

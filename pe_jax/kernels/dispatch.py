@@ -63,8 +63,11 @@ def choose(name: str | None, options: Options, operands: Operands) -> Choice:
     """The fastest implementation that can serve the call, or else the named one, which must be able to."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
     refusals: dict[str, str] = {}
-    for candidate in _PREFERRED.get(chips.current().platform, ()) if name is None else (name,):
-        if (reason := load(candidate).refusal(options, operands)) is None:
+    for candidate in _candidates(operands) if name is None else (name,):
+        reason = load(candidate).refusal(options, operands)
+        if reason is None and name is None and candidate == "cudnn":
+            reason = load(candidate).extravagance(options, operands)
+        if reason is None:
             return Choice(candidate, options, shapes, refusals)
         require(name is None, f"the {name!r} implementation cannot run this attention: {reason}")
         refusals[candidate] = reason
@@ -90,6 +93,12 @@ def recording() -> Iterator[list[Choice]]:
         yield choices
     finally:
         _record.reset(token)
+
+
+def _candidates(operands: Operands) -> tuple[str, ...]:
+    """On packed rows cuDNN fills a workspace many times the size of q, so there our own kernels come first."""
+    candidates = _PREFERRED.get(chips.current().platform, ())
+    return candidates if operands.rows.segments is None else candidates[::-1]
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from pe_jax.encodings.base import Params
-from pe_jax.kernels import masks
+from pe_jax.kernels import masks, residuals
 from pe_jax.kernels.call import MASKED, Operands, Options, Result, Sequence
 
 Axis = tuple[str, ...]  # of the mesh
@@ -128,7 +128,7 @@ def _circle(ring: _Ring, params: Params, rows: _Chunk, cols: _Chunk, fixed: tupl
 
 
 def _forward(ring: _Ring, *inputs: Any) -> tuple:
-    result = _circle(ring, *inputs)
+    result = residuals.named(*_circle(ring, *inputs))
     return result, (inputs, result)
 
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from pe_jax.encodings.base import Params, Tokens
 from pe_jax.encodings.walking import Tile, normalizes, walker
-from pe_jax.kernels import hooks, masks, softmax
+from pe_jax.kernels import hooks, masks, residuals, softmax
 from pe_jax.kernels.call import MASKED, Operands, Options, Result, Sequence
 
 _BLOCK_Q, _BLOCK_K = 256, 128
@@ -100,7 +100,7 @@ def _softmax(options: Options, shared: _Shared, rows: _Rows, cols: _Columns, v: 
 
 
 def _forward(options: Options, *inputs: Any) -> tuple:
-    result = _softmax(options, *inputs)
+    result = residuals.named(*_softmax(options, *inputs))
     return result, (inputs, result)
 
 

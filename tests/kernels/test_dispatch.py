@@ -15,6 +15,7 @@ from tests.kernels import cudnn_card
 SMALL = Case(length=5, batch=1, heads=2, kv_heads=1, head_dim=128, dtype="bfloat16")
 HAS_MOSAIC = jax.__version_info__ >= gpu.MIN_JAX
 KERNELS = "gpu" if HAS_MOSAIC else "xla"
+PACKED = "gpu" if HAS_MOSAIC else "cudnn"
 
 # The choice on Hopper, on Ampere and Ada, on Blackwell, and on any other GPU.
 CALLS = {
@@ -22,7 +23,7 @@ CALLS = {
     "rope in a window": (pe.RoPE(), {"window": 3}, ("cudnn", "cudnn", "cudnn", "xla")),
     "narrow pope": (pe.PoPE(), {"head_dim": 64}, ("cudnn", "cudnn", "cudnn", "xla")),
     "wide pope": (pe.PoPE(), {}, ("cudnn", KERNELS, KERNELS, "xla")),
-    "packed": (pe.RoPE(), {"packed": True}, ("cudnn", KERNELS, "cudnn", "xla")),
+    "packed": (pe.RoPE(), {"packed": True}, (PACKED, KERNELS, PACKED, "xla")),
     "a cache": (pe.RoPE(), {"kv_length": 9, "offsets": True}, (KERNELS, KERNELS, KERNELS, "xla")),
     "log-sum-exp": (pe.RoPE(), {"return_lse": True}, (KERNELS, KERNELS, KERNELS, "xla")),
     "prefix-lm": (pe.RoPE(), {"is_causal": False, "key_stop": True}, (KERNELS, KERNELS, KERNELS, "xla")),
@@ -107,7 +108,7 @@ def test_the_kernels_refuse_with_a_reason(install, encoding, changes, cuda, reas
 @pytest.mark.parametrize("encoding", [pe.PoPE(), pe.FoX()], ids=["cudnn", "gpu"])
 def test_after_cudnn_training_falls_back_to_the_kernels(install, encoding):
     install("NVIDIA H200", "9.0")
-    choices = [dispatch.choose(None, *call(each, packed=True)) for each in (pe.RoPE(), encoding)]
+    choices = [dispatch.choose(None, *call(each)) for each in (pe.RoPE(), encoding)]
     assert preflight.fallbacks(choices) == ["gpu"] * HAS_MOSAIC + ["xla"]
 
 

@@ -9,8 +9,9 @@ import os
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-from pe_jax.kernels import chips, compat, hooks
+from pe_jax.kernels import chips, compat, hooks, residuals
 from pe_jax.kernels.call import NOT_DENSE, Operands, Options, Result, unserved
 from pe_jax.kernels.gpu import cards
 from pe_jax.kernels.gpu.common import lags, pairwise
@@ -79,7 +80,8 @@ def pre_pass(options: Options, operands: Operands) -> Operands:
         return hooks.map_queries_and_keys(options, operands)[:2]
 
     q, k = mapped(operands)
-    return operands._replace(q=q, k=k)
+    q, k, v = (checkpoint_name(x, residuals.INPUTS) for x in (q, k, operands.v))
+    return operands._replace(q=q, k=k, v=v)
 
 
 def _interprets(options: Options) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pe_jax.kernels import chips
+from pe_jax.kernels import chips, residuals
 from pe_jax.kernels.call import NOT_DENSE, Operands, Options, Result, unserved
 from pe_jax.kernels.tpu.backward import backward
 from pe_jax.kernels.tpu.forward import Outputs, forward
@@ -63,12 +63,12 @@ def _flash(plan: Plan, inputs: Inputs, schedule: Schedule) -> Outputs:
 
 
 def _flash_forward(plan: Plan, inputs: Inputs, schedule: Schedule) -> tuple[Outputs, _Residuals]:
-    outputs = forward(plan, inputs, schedule)
+    outputs = Outputs(*residuals.named(*forward(plan, inputs, schedule)))
     return outputs, (inputs, schedule, outputs)
 
 
-def _flash_backward(plan: Plan, residuals: _Residuals, d_outputs: Outputs) -> tuple[Inputs, None]:
-    return backward(plan, *residuals, d_outputs), None
+def _flash_backward(plan: Plan, saved: _Residuals, d_outputs: Outputs) -> tuple[Inputs, None]:
+    return backward(plan, *saved, d_outputs), None
 
 
 _flash.defvjp(_flash_forward, _flash_backward)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pe_jax.encodings.base import Params
-from pe_jax.kernels import chips, softmax
+from pe_jax.kernels import chips, residuals, softmax
 from pe_jax.kernels.call import MASKED, Dense, Options
 from pe_jax.kernels.xla import tiles
 from pe_jax.kernels.xla.tiles import Columns, Lanes, Rows
@@ -57,7 +57,7 @@ def attend(
 
 
 def _forward(options: Options, plan: Plan, *inputs: Any) -> tuple:
-    result = attend(options, plan, *inputs)
+    result = residuals.named(*attend(options, plan, *inputs))
     return result, (inputs, result)
 
 

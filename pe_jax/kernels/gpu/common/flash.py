@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from pe_jax.kernels import gpu, hooks
+from pe_jax.kernels import gpu, hooks, residuals
 from pe_jax.kernels.call import Operands, Options, Result
 from pe_jax.kernels.gpu.common import lags, pairwise, slopes
 from pe_jax.kernels.gpu.common.backward import backward
@@ -43,15 +43,15 @@ def _forward_rule(plan: Plan, primals: Inputs) -> tuple[tuple, tuple]:
     inputs = jax.tree.map(lambda primal: primal.value, primals)
     # Summing a term's gradient costs time in every tile, so constants get none.
     learned = jax.tree.map(lambda x: x.value if x.perturbed and x.value.dtype != jnp.int32 else None, primals)
-    results = forward(plan, inputs)
+    results = residuals.named(*forward(plan, inputs))
     return results, (inputs, learned, results)
 
 
-def _backward_rule(plan: Plan, residuals: tuple, cotangents: tuple) -> tuple[Inputs]:
+def _backward_rule(plan: Plan, saved: tuple, cotangents: tuple) -> tuple[Inputs]:
     def instantiate(x: Array | SymbolicZero) -> Array:
         return jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x
 
-    inputs, learned, results = residuals
+    inputs, learned, results = saved
     return (backward(plan, inputs, learned, results, tuple(map(instantiate, cotangents))),)
 
 
