@@ -57,6 +57,7 @@ nav:
       - reference/encodings.md
       - reference/tpu.md
       - reference/gpu.md
+      - reference/step.md
       - reference/formats.md
       - reference/architecture.md
   - Results:

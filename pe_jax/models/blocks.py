@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from pe_jax.encodings.base import Encoding, Layer, Prepared
@@ -14,7 +15,7 @@ from pe_jax.encodings.compose import users_own
 from pe_jax.encodings.nope import in_attention
 from pe_jax.errors import require
 from pe_jax.kernels.attention import attention
-from pe_jax.models import cpu, sharding
+from pe_jax.models import cpu, remat, sharding
 from pe_jax.models.cache import LayerCache
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.pattern import LayerKind
@@ -290,7 +291,8 @@ class Block(nnx.Module):
 
         def joined(x: Hidden, run: Callable[[Hidden], Hidden], norm: Any, number: int) -> Hidden:
             def add(x: Hidden, branch: Hidden) -> Hidden:
-                return sharding.constrain(x + dropout(branch, self.dropout, fold(key, number)), "residual")
+                x = sharding.constrain(x + dropout(branch, self.dropout, fold(key, number)), "residual")
+                return checkpoint_name(x, remat.STREAM)
 
             return self.layout(x, Branch(run, norm, add, start))
 

@@ -12,6 +12,7 @@ from pe_jax.kernels import contract
 from pe_jax.kernels.dispatch import CHECKED, IMPLEMENTATIONS
 from pe_jax.kernels.tokens import FARTHEST
 from pe_jax.models.pattern import Entry, LayerKind, entries, period
+from pe_jax.models.remat import POLICIES
 from pe_jax.models.variants import LAYOUTS, MLPS
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,13 @@ def _encodings(kind: Any, value: Any, key: str) -> str:
     )
     # YAML splits a list at the commas between an encoding's options too. Joining mends that.
     return ", ".join(map(str, entries(value if isinstance(value, str) else ",".join(value))))
+
+
+def _remat(kind: Any, value: Any, key: str) -> bool | str:
+    """True, false, or the name of a policy."""
+    word = str(value).lower()
+    require_choice(key, word, ("false", "true", *POLICIES))
+    return word if word in POLICIES else word == "true"
 
 
 def _qk_norm(kind: Any, value: Any, key: str) -> bool | str:
@@ -81,7 +89,7 @@ class ModelConfig:
     logit_soft_cap: float | None = None
     tie_embeddings: bool = True
     dtype: str = "float32"
-    remat: bool = False
+    remat: bool | str = dataclasses.field(default=False, metadata={"convert": _remat})
     attention: str | None = None
 
     def __post_init__(self) -> None:
@@ -103,6 +111,7 @@ class ModelConfig:
         if self.attention not in (None, CHECKED):
             require_choice("model.attention", self.attention, IMPLEMENTATIONS)
         _qk_norm(None, self.qk_norm, "model.qk_norm")
+        _remat(None, self.remat, "model.remat")
         for name, rate in (("dropout", self.dropout), ("attention_dropout", self.attention_dropout)):
             require(0 <= rate < 1, f"model.{name} must be in [0, 1), not {rate}")
         require(

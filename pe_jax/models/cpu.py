@@ -25,11 +25,6 @@ def is_target() -> bool:
     return chips.current().platform == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
 
 
-def unrolls(layers: int) -> bool:
-    """A scan copies each layer's activations, which costs more than compiling a few layers."""
-    return is_target() and layers <= 8
-
-
 def stages(stacks: PyTree) -> list[PyTree]:
     """The stacks of weights, cut into the parts that decoding runs one after another.
 
@@ -92,6 +87,14 @@ def unembed(x: Float[Array, "B T width"], table: Float[Array, "tokens width"]) -
     return lax.optimization_barrier(table @ columns).T[: len(rows)].reshape(*x.shape[:-1], -1)
 
 
+def transposed_product(
+    small: Float[Array, "... N a"], large: Float[Array, "... N b"]
+) -> Float[Array, "... a b"]:
+    """`small.mT @ large`, in float32. Left alone, XLA may transpose the larger operand."""
+    keep = lax.optimization_barrier if is_target() else lambda x: x
+    return keep(jnp.matmul(keep(small.mT), large, preferred_element_type=jnp.float32))
+
+
 @jax.custom_vjp
 def _product(
     x: Float[Array, "N inputs"], kernel: Float[Array, "inputs outputs"]
@@ -108,11 +111,10 @@ def _product(
 
 
 def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
-    """The kernel's gradient needs one operand transposed. Left alone, XLA may pick the larger."""
     x, kernel = saved
     if x.shape[1] <= d_y.shape[1]:
-        return d_y @ kernel.T, lax.optimization_barrier(lax.optimization_barrier(x.T) @ d_y)
-    return d_y @ kernel.T, lax.optimization_barrier(lax.optimization_barrier(d_y.T) @ x).T
+        return d_y @ kernel.T, transposed_product(x, d_y)
+    return d_y @ kernel.T, transposed_product(d_y, x).T
 
 
 _product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)

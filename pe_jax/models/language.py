@@ -1,7 +1,5 @@
 """Models that predict tokens."""
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,16 +10,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_jax.data import per_token
 from pe_jax.errors import require
-from pe_jax.kernels.call import MASKED
-from pe_jax.kernels.sharded import BATCH, CONTEXT, TENSOR
-from pe_jax.models import blocks, cpu, sharding
+from pe_jax.kernels import chips
+from pe_jax.models import blocks, cross_entropy, embeddings, sharding
 from pe_jax.models.base import Model
 from pe_jax.models.blocks import Hidden
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.transformer import embedding
 from pe_jax.models.variants import MLPS
 
-_LOGITS_AT_ONCE = 2**25  # on one device
+_LOGITS_AT_ONCE = 2**25  # on one CPU device
 
 
 class Pass(NamedTuple):
@@ -39,12 +35,8 @@ class Transform(nnx.Module):
         self.dense, self.norm = blocks.linear(config, width, width, nnx.Rngs(key)), blocks.norm(config, width)
         self.activation, self.bias = MLPS[config.mlp].function, nnx.Param(jnp.zeros(vocab_size, jnp.float32))
 
-    def __call__(self, hidden: Hidden, unembed: Callable[[Hidden], Array]) -> Array:
-        logits = unembed(self.norm(self.activation(self.dense(hidden))))
-        return (
-            logits
-            + jnp.pad(self.bias[...].astype(logits.dtype), (0, logits.shape[2] - len(self.bias)))[None, None]
-        )
+    def __call__(self, hidden: Hidden) -> Hidden:
+        return self.norm(self.activation(self.dense(hidden)))
 
 
 class TokenModel(Model):
@@ -56,65 +48,53 @@ class TokenModel(Model):
         can_tie = self.body.width == config.width
         require(can_tie or not config.tie_embeddings, "this head is wider than the embeddings: untie them")
         self.unembed = (
-            None if config.tie_embeddings else embedding(config, vocab_size, head_key, self.body.width)
+            None
+            if config.tie_embeddings
+            else embeddings.token_table(config, vocab_size, head_key, self.body.width)
         )
         sizes = self.body.width, vocab_size, jax.random.fold_in(head_key, 1)
         self.transform = Transform(config, *sizes) if config.output == "transformed" else None
 
     def logits(self, hidden: Hidden) -> Float[Array, "B T vocab_size"]:
         """Every logit, in float32. For long sequences see `losses`."""
-        return self._padded_logits(hidden, self._table())[..., : self.vocab_size]
+        return cross_entropy.logits(self._options(), self._head(), self._head_input(hidden))
 
-    def losses(
-        self, hidden: Hidden, targets: Int[Array, "B T"], smoothing: float = 0.0
-    ) -> Float[Array, "B T"]:
-        """Each target's negative log-likelihood, holding a bounded number of logits in both directions.
+    def losses(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
+        """Each target's negative log-likelihood, holding a bounded number of logits."""
+        return cross_entropy.losses(
+            self._options(), self._head(), self._head_input(hidden), per_token.ids(targets)
+        )
+
+    def total_loss(
+        self, hidden: Hidden, targets: Int[Array, "B T"], weights: Float[Array, "B T"], smoothing: float = 0.0
+    ) -> Float[Array, ""]:
+        """The weighted sum of the `losses`, which is cheaper to differentiate than they are.
 
         `smoothing` is the share of the target that is spread evenly over the vocabulary.
         """
-        table = self._table()
-
-        def of_chunk(chunk: tuple[Array, Array]) -> Array:
-            logits = self._padded_logits(chunk[0], table)
-            is_target = chunk[1][..., None] == jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2)
-            wanted = jnp.where(is_target, logits, 0).sum(axis=-1)
-            if smoothing:
-                wanted += smoothing * (
-                    jnp.where(logits > MASKED, logits, 0).sum(axis=-1) / self.vocab_size - wanted
-                )
-            return jax.nn.logsumexp(logits, axis=-1) - wanted
-
-        (batch, length), targets = targets.shape, per_token.ids(targets)
-        needed = targets.size * len(table) / (_LOGITS_AT_ONCE * sharding.ways(*BATCH, CONTEXT, TENSOR))
-        if needed <= 1:
-            return of_chunk((hidden, targets))
-        count = min(1 << int(needed).bit_length(), length)
-
-        def in_chunks(x: Array) -> Array:  # each takes every nth token, and so is spread over all devices
-            x = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])
-            return jnp.moveaxis(x.reshape(batch, -1, count, *x.shape[2:]), 2, 0)
-
-        losses = jax.lax.map(jax.checkpoint(of_chunk), (in_chunks(hidden), in_chunks(targets)))
-        return jnp.moveaxis(losses, 0, 2).reshape(batch, -1)[:, :length]
+        hidden, targets = self._head_input(hidden), per_token.ids(targets)
+        return cross_entropy.total(self._options(smoothing), self._head(), hidden, targets, weights)
 
     def flops_per_token(self, length: int) -> float:
         return super().flops_per_token(length) + 2 * self.body.width * self.vocab_size
 
-    def _table(self) -> Array:
-        head = self.body.embed if self.unembed is None else self.unembed
-        return sharding.constrain(head.embedding[...], "vocabulary")
+    def _options(self, smoothing: float = 0.0) -> cross_entropy.Options:
+        # Each chunk rewrites the table's whole gradient, which for an accelerator takes longer than a small product.
+        logits_at_once = _LOGITS_AT_ONCE * (1 if chips.current().platform == "cpu" else 4)
+        return cross_entropy.Options(
+            self.vocab_size, self.body.config.logit_soft_cap, smoothing, logits_at_once
+        )
 
-    def _padded_logits(self, hidden: Hidden, table: Array) -> Array:
-        # The cast is inside each chunk, so that the chunks' gradients are summed in float32.
-        unembed = functools.partial(cpu.unembed, table=table.astype(self.body.config.dtype))
-        logits = unembed(hidden) if self.transform is None else self.transform(hidden, unembed)
-        if (cap := self.body.config.logit_soft_cap) is not None:
-            logits = cap * jnp.tanh(logits / cap)
-        if len(table) > self.vocab_size:
-            logits = jnp.where(
-                jax.lax.broadcasted_iota(int, logits.shape, 2) < self.vocab_size, logits, MASKED
-            )
-        return sharding.constrain(logits, "features")
+    def _head(self) -> cross_entropy.Head:
+        embed = self.body.embed if self.unembed is None else self.unembed
+        table = embed.embedding[...].astype(self.body.config.dtype)
+        if self.transform is None:
+            return cross_entropy.Head(table, None)
+        bias = self.transform.bias[...].astype(jnp.float32)
+        return cross_entropy.Head(table, jnp.pad(bias, (0, len(table) - len(bias))))
+
+    def _head_input(self, hidden: Hidden) -> Hidden:
+        return hidden if self.transform is None else self.transform(hidden)
 
 
 class LanguageModel(TokenModel):
@@ -147,9 +127,11 @@ class LanguageModel(TokenModel):
         hidden = self.body(self.inputs(tokens))
         return self.losses(hidden, targets) + self.extra_losses(hidden, targets)
 
-    def objective(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
-        """What training lowers."""
-        return self.losses(hidden, targets)
+    def objective(
+        self, hidden: Hidden, targets: Int[Array, "B T"], weights: Float[Array, "B T"]
+    ) -> Float[Array, ""]:
+        """What training lowers, as a weighted sum over the targets."""
+        return self.total_loss(hidden, targets, weights)
 
     def extra_losses(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"] | float:
         """What an evaluation adds to `losses`."""

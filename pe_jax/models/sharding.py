@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
-from pe_jax.errors import require, require_positive
+from pe_jax.errors import require, require_choice, require_positive
 from pe_jax.kernels.sharded import BATCH, CONTEXT, DATA, FSDP, TENSOR
 from pe_jax.models.weights import is_matrix
 
@@ -36,7 +36,10 @@ RULES = {
     "residual": P(BATCH, CONTEXT, None),
     "features": P(BATCH, CONTEXT, TENSOR),
     "cache": P(BATCH, TENSOR, None, None),
+    "logits": P(BATCH, CONTEXT, None, TENSOR),  # of a chunk of the loss
     "vocabulary": P(TENSOR, None),
+    "columns": P(DATA, CONTEXT, FSDP),  # the embeddings' gradient, on its way to the table
+    "layers": P((FSDP, TENSOR), None, None),  # a stack of matrices, each whole on one device
     "everywhere": P(),
 }
 
@@ -45,28 +48,46 @@ RULES = {
 class MeshConfig:
     """The `mesh` section of a config: how many ways each kind of parallelism splits the work.
 
-    One axis may be -1, to take the devices that the others leave. If none is, `data` does.
+    One axis may be -1, to take the devices that the others leave. If none is, `data` does. Where those are more than
+    the batch can spread over, the axis that `overflow` names takes the rest.
     """
 
     data: int = -1
     fsdp: int = 1
     context: int = 1
     tensor: int = 1
+    overflow: str | None = None
 
     def __post_init__(self) -> None:
-        fixed = [axis for axis, size in dataclasses.asdict(self).items() if size != -1]
+        fixed = [axis for axis, size in self.sizes.items() if size != -1]
         require_positive("mesh", self, *fixed)
         require(len({DATA, *fixed}) >= 3, "only one of mesh.fsdp, mesh.context and mesh.tensor can be -1")
+        require_choice("mesh.overflow", self.overflow or TENSOR, (CONTEXT, TENSOR))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in (DATA, FSDP, CONTEXT, TENSOR)}
+
+    def resolved(self, devices: int, batch_size: int) -> dict[str, int]:
+        """Each axis's size on this many devices. A `batch_size` of 0 spreads over any number."""
+        free = [axis for axis, size in self.sizes.items() if size == -1]
+        sizes = self.sizes | dict.fromkeys(free, 1)
+        if not free:
+            return sizes
+        left = max(devices // math.prod(sizes.values()), 1)
+        if self.overflow and free[-1] in BATCH:
+            usable = math.gcd(left, batch_size // (sizes[DATA] * sizes[FSDP]))
+            return sizes | {free[-1]: usable, self.overflow: sizes[self.overflow] * left // usable}
+        return sizes | {free[-1]: left}
 
 
-def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh of Auto axes over `devices`, or over all of them. The axes that talk most are innermost."""
+def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None, batch_size: int = 0) -> Mesh:
+    """A mesh of Auto axes over `devices`, or over all of them. The axes that talk most are innermost.
+
+    `batch_size` is the number of sequences that are computed at once, or 0 if that is not known.
+    """
     devices = jax.devices() if devices is None else devices
-    sizes = dataclasses.asdict(config)
-    free = [axis for axis, size in sizes.items() if size == -1]
-    sizes |= dict.fromkeys(free, 1)
-    if free:
-        sizes[free[-1]] = max(len(devices) // math.prod(sizes.values()), 1)
+    sizes = config.resolved(len(devices), batch_size)
     require(
         math.prod(sizes.values()) == len(devices),
         f"the mesh {describe(sizes)} needs {math.prod(sizes.values())} devices, and there are {len(devices)}",
@@ -96,12 +117,19 @@ def ways(*axes: str) -> int:
     return math.prod(shape.get(axis, 1) for axis in axes)
 
 
-def constrain(x: Array, rule: str) -> Array:
-    """Lays an activation out by the named rule, if there is an active mesh to lay it out on."""
+def rule_of(name: str) -> str:
+    """The rule for the weight of this name."""
+    module = name.split(".")[-2] if is_matrix(name) else None
+    return module if module in RULES else "everywhere"
+
+
+def constrain(x: Array, rule: str, *, gathered: str | None = None) -> Array:
+    """Lays an array out by the named rule, if there is an active mesh. It is not split over the axis `gathered`."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1 or not set(mesh.auto_axes) >= {*BATCH, CONTEXT, TENSOR}:
         return x
-    return jax.lax.with_sharding_constraint(x, _fit(RULES[rule], x.shape, mesh))
+    layout = P(*(None if axes == gathered else axes for axes in RULES[rule]))
+    return jax.lax.with_sharding_constraint(x, _fit(layout, x.shape, mesh))
 
 
 def placed(state: PyTree, mesh: Mesh) -> PyTree[jax.ShapeDtypeStruct]:
@@ -112,7 +140,7 @@ def placed(state: PyTree, mesh: Mesh) -> PyTree[jax.ShapeDtypeStruct]:
 
     def place(path: tuple, leaf: Any) -> jax.ShapeDtypeStruct:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        rule = RULES.get(name.split(".")[-2], P()) if is_matrix(name) and leaf.ndim > 1 else P()
+        rule = RULES[rule_of(name)] if leaf.ndim > 1 else P()
         layout = NamedSharding(mesh, _fit(rule, leaf.shape, mesh))
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout)
 

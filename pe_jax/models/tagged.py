@@ -84,8 +84,10 @@ class TaggedDecoder(LanguageModel):
     def following(self, hidden: Hidden, tokens: Int[Array, "B T"]) -> Int[Array, "B T"]:
         return per_token.join(tokens, tags=self.tag_head.guess(self._with_token(hidden, tokens)))
 
-    def objective(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
-        return self.losses(hidden, targets) + self._tag_losses(hidden, targets)
+    def objective(
+        self, hidden: Hidden, targets: Int[Array, "B T"], weights: Float[Array, "B T"]
+    ) -> Float[Array, ""]:
+        return self.total_loss(hidden, targets, weights) + (weights * self._tag_losses(hidden, targets)).sum()
 
     def extra_losses(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"] | float:
         return self._tag_losses(hidden, targets) if self.mode == "joint" else 0.0
@@ -109,9 +111,12 @@ class TaggedEncoder(MaskedModel):
         super().__init__(config, vocab_size, length, key)
         self.tag_head = TagHead(config, config.width, jax.random.fold_in(key, 3))
 
-    def objective(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
+    def objective(
+        self, hidden: Hidden, targets: Int[Array, "B T"], weights: Float[Array, "B T"]
+    ) -> Float[Array, ""]:
         tags = per_token.get(targets, "tags")
-        return self.losses(hidden, targets) + jnp.where(tags > 0, self.tag_head.losses(hidden, tags), 0)
+        tag_losses = jnp.where(tags > 0, self.tag_head.losses(hidden, tags), 0)
+        return self.total_loss(hidden, targets, weights) + (weights * tag_losses).sum()
 
     def flops_per_token(self, length: int) -> float:
         return super().flops_per_token(length) + self.tag_head.flops_per_token

@@ -16,7 +16,8 @@ from pe_jax.encodings.extensions.base import Extension
 from pe_jax.encodings.limits import check_length
 from pe_jax.encodings.nope import NoPE
 from pe_jax.errors import require
-from pe_jax.models import blocks, cpu, sharding, streams, weights
+from pe_jax.kernels import chips
+from pe_jax.models import blocks, cpu, embeddings, remat, sharding, streams, weights
 from pe_jax.models.blocks import Block, BlockOutput, Hidden
 from pe_jax.models.cache import Keys, LayerCache
 from pe_jax.models.config import ModelConfig
@@ -41,7 +42,7 @@ class Transformer(nnx.Module):
     """Repeats a pattern of layers, each with its own encoding and window.
 
     `stacks[i]` holds the weights of the pattern's ith layer for all repeats, along a leading axis. The repeats
-    are scanned, so the program does not grow with depth. The first layer's encoding supplies `input` and `tag`.
+    are scanned, and `_unrolls` says where the scan is unrolled. The first layer's encoding supplies `input` and `tag`.
     """
 
     def __init__(
@@ -76,9 +77,13 @@ class Transformer(nnx.Module):
         named = config.special_tokens
         require(all(0 <= x < vocab_size for x in named), f"model.special_tokens must be under {vocab_size}")
         self.specials = Specials(*named) if named else Specials.after(vocab_size)
-        self.embed = embedding(config, vocab_size + 3 * (not config.causal and not named), embed_key)
+        self.embed = embeddings.token_table(
+            config, vocab_size + 3 * (not config.causal and not named), embed_key
+        )
         self.types = (
-            _table(config, config.token_types, blocks.fold(embed_key, 1)) if config.token_types else None
+            embeddings.table(config, config.token_types, jax.random.fold_in(embed_key, 1))
+            if config.token_types
+            else None
         )
         self.embed_norm = blocks.norm(config) if config.embedding == "normed" else None
         self.encoding = nnx.Param(first.init_input(encoding_key, model_dim=config.width))
@@ -135,11 +140,8 @@ class Transformer(nnx.Module):
         return x if self.embed_norm is None else self.embed_norm(x), info._replace(tags=tags)
 
     def embedded(self, tokens: Int[Array, "B T"]) -> Hidden:
-        table = sharding.constrain(self.embed.embedding[...], "vocabulary")
-        rows = table.at[per_token.ids(tokens)].get(
-            mode="fill"
-        )  # cast afterwards, so that the gradient is float32
-        x = sharding.constrain(rows.astype(self.config.dtype), "residual")
+        x = embeddings.look_up(self.embed.embedding[...].astype(self.config.dtype), per_token.ids(tokens))
+        x = sharding.constrain(x, "residual")
         return x * self.config.width**0.5 if self.config.embedding == "scaled" else x
 
     @property
@@ -228,15 +230,28 @@ def run_stacks(
         after = _joined(keys, rest, index) or [None] * len(pattern)
         for place, (kind, block) in enumerate(zip(pattern, own, strict=True)):
             run, number = functools.partial(layer, kind), (first + index) * len(pattern) + place
-            x, after[place] = (jax.checkpoint(run) if config.remat else run)(block, number, after[place], x)
+            block, x = _in_turn(block, x) if key is not None else (block, x)
+            x, after[place] = remat.checkpoint(run, config.remat)(block, number, after[place], x)
         keys, rest = _apart(after)
         return (x, keys), rest
 
     # The keys are carried, where they change in place. What is scanned is copied in and out.
     (keys, rest), indices = _apart(caches or []), jnp.arange(len(jax.tree.leaves(stacks)[0]))
-    unroll = cpu.unrolls(config.layers)
+    unroll = _unrolls(config.layers, is_training=key is not None)
     (x, keys), rest = jax.lax.scan(repeat, (x, keys), (indices, stacks, rest), unroll=unroll)
     return x, _joined(keys, rest)
+
+
+def _unrolls(layers: int, is_training: bool) -> bool:
+    """A scan copies what each layer saves for the backward pass. Up to some depth, that costs more than compiling."""
+    if chips.current().platform == "gpu":
+        return is_training and layers <= 48
+    return cpu.is_target() and layers <= 8
+
+
+def _in_turn(block: Block, x: Hidden) -> tuple[Block, Hidden]:
+    """Has a GPU finish a layer's gradients before the next. It would put some off, and hold their inputs meanwhile."""
+    return jax.lax.optimization_barrier((block, x)) if chips.current().platform == "gpu" else (block, x)
 
 
 def _apart(caches: list[Any]) -> tuple[list[Keys], list[LayerCache]]:
@@ -259,16 +274,6 @@ def run_layer(
 ) -> BlockOutput:
     """The layer of this number, from 0. `run_stacks` scans it, and `capture.layers` calls it layer by layer."""
     return block(x, kind, info._replace(layer=number + 1), cache, blocks.fold(key, number))
-
-
-def embedding(config: ModelConfig, vocab_size: int, key: PRNGKeyArray, width: int | None = None) -> nnx.Embed:
-    """A table with a row for each token, and spare rows up to a multiple of 128 so that it shards evenly."""
-    return _table(config, -(-vocab_size // 128) * 128, key, width)
-
-
-def _table(config: ModelConfig, rows: int, key: Any, width: int | None = None) -> nnx.Embed:
-    init = nnx.initializers.normal(config.init_scale)
-    return nnx.Embed(rows, width or config.width, embedding_init=init, rngs=nnx.Rngs(key))
 
 
 def _final_norm(config: ModelConfig) -> Any:

@@ -20,5 +20,6 @@ train:
 eval:
   every: 5000
   tokens: 64k
-mesh:
+mesh:  # the batch spreads over as many chips as it can, and any more split the heads
   fsdp: -1
+  overflow: tensor

@@ -21,6 +21,6 @@ train:
   checkpoint_every: 100
 eval:
   every: 1000
-mesh:
+mesh:  # the batch spreads over as many chips as it can, and any more split the sequences
   fsdp: -1
-  context: 16
+  overflow: context

@@ -10,7 +10,6 @@ model:
   width: 1280
   heads: 20
   dtype: bfloat16
-  remat: true
 train:
   steps: 100000
   batch_size: 64
@@ -21,6 +20,6 @@ train:
 eval:
   every: 5000
   tokens: 64k
-mesh:  # 64 sequences spread over 64 chips at most, so 256 chips need the heads split too
+mesh:  # the batch spreads over as many chips as it can, and any more split the heads
   fsdp: -1
-  tensor: 4
+  overflow: tensor

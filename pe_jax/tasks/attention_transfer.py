@@ -1,5 +1,6 @@
 """Trains each layer's attention to give what that of the model in `init_from` gives, under another encoding."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from pe_jax.errors import require
-from pe_jax.models import blocks
+from pe_jax.models import blocks, remat
 from pe_jax.models.blocks import Block, Hidden
 from pe_jax.models.language import LanguageModel
 from pe_jax.models.token_info import TokenInfo
@@ -54,9 +55,10 @@ def layer_errors(
         return wanted.x, (error / size).sum()
 
     def repeat(x: Hidden, scanned: tuple[Array, list[Block], list[Block]]) -> tuple[Hidden, Array]:
-        run, errors = jax.checkpoint(layer, static_argnums=0) if student.config.remat else layer, []
+        errors = []
         for place, (ours, theirs) in enumerate(zip(*scanned[1:], strict=True)):
-            x, error = run(place, ours, theirs, scanned[0] + place, x)
+            run = remat.checkpoint(functools.partial(layer, place), student.config.remat)
+            x, error = run(ours, theirs, scanned[0] + place, x)
             errors.append(error)
         return x, jnp.stack(errors)
 

@@ -78,5 +78,5 @@ class FlipFlop(Symbolic):
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
         tokens = batch["tokens"]
-        losses = model.losses(model.body(tokens, key=key), jnp.roll(tokens, -1, axis=1))
-        return jnp.where(tokens == READ, losses, 0).sum(), (tokens == READ).sum(dtype=jnp.float32)
+        targets, weights = jnp.roll(tokens, -1, axis=1), (tokens == READ).astype(jnp.float32)
+        return model.total_loss(model.body(tokens, key=key), targets, weights), weights.sum()

@@ -77,7 +77,8 @@ class Language(Task):
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
         places = {name: batch[name] for name in ("segment_ids", "positions") if name in batch}
         hidden = model.body(batch["tokens"], **places, key=key)
-        return model.objective(hidden, batch["targets"]).sum(), jnp.float32(batch["targets"].size)
+        weights = jnp.ones(batch["targets"].shape, jnp.float32)
+        return model.objective(hidden, batch["targets"], weights), jnp.float32(weights.size)
 
     def _made(self, kind: type[M], config: ModelConfig, key: PRNGKeyArray) -> M:
         """A short stage has the weights of the longest, and scales positions as an evaluation at its length does."""

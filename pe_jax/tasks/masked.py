@@ -87,7 +87,7 @@ class Masked(Language):
         ):
             tokens = jnp.where(tokens == usual, own, tokens)
         hidden, _ = model.body.run(tokens, info, key=key)
-        return (model.objective(hidden, batch["targets"]) * batch["weights"]).sum(), batch["weights"].sum()
+        return model.objective(hidden, batch["targets"], batch["weights"]), batch["weights"].sum()
 
     def _laid_out(self, windows: np.ndarray, keys: Sequence[np.random.Generator]) -> np.ndarray:
         """The tokens, segments and positions of each window's pieces, as far as they fit."""

@@ -161,8 +161,7 @@ class Problems(Symbolic):
         model.body.check_length(self.most_tokens(self.config.max_length))  # a row has several
         info = TokenInfo.from_segments(batch["tokens"], batch["segment_ids"])
         hidden, _ = model.body.run(batch["tokens"], info, key=key)
-        losses = model.losses(hidden, batch["targets"])
-        return (losses * batch["weights"]).sum(), batch["weights"].sum()
+        return model.total_loss(hidden, batch["targets"], batch["weights"]), batch["weights"].sum()
 
     def _drawn(self, split: str, index: int, place: int) -> tuple[list[int], int, int]:
         """The fields of a `Problem`. Its tokens are a list, which is quicker than an array for so few."""

@@ -78,7 +78,7 @@ class Retrieval(Language):
 
     def loss(self, model: LanguageModel, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
         hidden = model.body(batch["tokens"], segment_ids=batch.get("segment_ids"), key=key)
-        return (model.losses(hidden, batch["targets"]) * batch["weights"]).sum(), batch["weights"].sum()
+        return model.total_loss(hidden, batch["targets"], batch["weights"]), batch["weights"].sum()
 
     def _most(self, kind: str) -> int:
         """Problems in an example. The shortest kind must reach the setting, and the others go as far as they fit."""

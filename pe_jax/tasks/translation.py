@@ -126,7 +126,7 @@ class Translation(Task):
     def loss(self, model: Translator, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
         hidden = model(batch["source"], batch["source_segments"], batch["tokens"], batch["segment_ids"], key)
         weights = (batch["segment_ids"] > 0).astype(jnp.float32)
-        return (model.losses(hidden, batch["targets"], self.config.smoothing) * weights).sum(), weights.sum()
+        return model.total_loss(hidden, batch["targets"], weights, self.config.smoothing), weights.sum()
 
     @property
     def _kind(self) -> str:

@@ -67,7 +67,7 @@ class Trainer:
         require(on_metrics is None or callable(on_metrics), "on_metrics= takes a function of one row")
         self._on_metrics = on_metrics
         _agree(config)
-        mesh, folder = sharding.make_mesh(config.mesh), storage.path(config.run_dir)
+        mesh, folder = stages.make_mesh(config), storage.path(config.run_dir)
         task = run.with_stored_tokenizer(config, folder).make_task()
         if run.is_run(folder):
             task.stored_data = run.Run(folder).manifest["data"]

@@ -12,6 +12,8 @@ import optax
 
 from pe_jax.config.sections import TrainConfig
 from pe_jax.errors import require
+from pe_jax.kernels.sharded import FSDP, TENSOR
+from pe_jax.models import sharding
 from pe_jax.models.weights import Weights, is_matrix
 
 # The keys of `train` that a transformation of the user's own replaces.
@@ -154,13 +156,36 @@ def _direction(config: TrainConfig) -> tuple[str, optax.GradientTransformation]:
     def labels(weights: Weights) -> dict[str, str]:
         return {name: "muon" if is_matrix(name) and _STACKED.match(name) else "adam" for name in weights}
 
-    # Each layer of a stack is orthogonalised alone, and scaled to AdamW's size as in Liu et al. (arXiv 2502.16982).
-    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-    muon = optax.chain(
-        optax.contrib.scale_by_muon(weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: axes, tree)),
-        optax.stateless_with_tree_map(lambda x, _: 0.2 * math.sqrt(max(x.shape[-2:])) * x),
-    )
+    # The momentum is kept where the weights are. Only the iterations need whole matrices.
+    momentum = _scale_by_muon(ns_steps=0)
+    muon = optax.chain(momentum, optax.stateless(lambda stacks, _: _orthogonalised(stacks)))
     return "muon", optax.partition({"muon": muon, "adam": adam}, labels)
+
+
+def _scale_by_muon(**options: Any) -> optax.GradientTransformation:
+    """Optax's Muon, for stacks of matrices."""
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
+    return optax.contrib.scale_by_muon(
+        weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: axes, tree), **options
+    )
+
+
+def _orthogonalised(stacks: Any) -> Any:
+    """Each layer's matrix by Newton-Schulz iterations, scaled to AdamW's size as in Liu et al. (arXiv 2502.16982).
+
+    Each device takes whole layers, so the matrices travel once each way, and not in every iteration.
+    """
+    iterations = _scale_by_muon(beta=0.0, nesterov=False)
+
+    def of_stack(path: tuple, stack: jax.Array) -> jax.Array:
+        rule, spare = sharding.rule_of(path[0].key), -len(stack) % sharding.ways(FSDP, TENSOR)
+        padded = sharding.constrain(jnp.pad(stack, [(0, spare), (0, 0), (0, 0)]), rule)
+        layers = sharding.constrain(padded, "layers")
+        layers, _ = iterations.update(layers, iterations.init(layers))
+        padded = sharding.constrain(sharding.constrain(layers, "layers"), rule)
+        return 0.2 * math.sqrt(max(stack.shape[-2:])) * padded[: len(stack)]
+
+    return jax.tree.map_with_path(of_stack, stacks)
 
 
 def _layers(weights: Weights) -> dict[str, Collection[str]]:

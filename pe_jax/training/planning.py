@@ -1,30 +1,30 @@
 """Compiles a training step for chips that this machine does not have, and reads the result."""
 
-import collections
+import contextlib
+import dataclasses
+import itertools
+import logging
 import math
+import os
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
 from pe_jax.config.sections import Config
 from pe_jax.errors import UserError, require, require_choice
-from pe_jax.kernels import chips, preflight
+from pe_jax.kernels import chips, cudnn, preflight
 from pe_jax.kernels.gpu import cards
 from pe_jax.kernels.tpu import topology as tpu
-from pe_jax.models import sharding
-from pe_jax.training import stages
+from pe_jax.training import counts, stages
 from pe_jax.training.step import Program
+
+log = logging.getLogger(__name__)
 
 _MOST_CARDS = 4096
 
-_COLLECTIVE = re.compile(
-    r" = (?P<type>.*?) (?P<kind>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)"
-    r"(?P<start>-start)?\((?P<rest>.*)"
-)
-_ARRAY = re.compile(r"\b(?P<dtype>pred|[a-z]+(?P<bits>\d+))\[(?P<shape>[\d,]*)\]")
-_KERNEL = re.compile(r'custom_call_target="(?:tpu_custom_call|mosaic_gpu|__cudnn\$fmha)')
 _OUT_OF_MEMORY = re.compile(r"(?:Used|required for HLO temporaries \()\s*([\d.]+)([KMGT])")
 
 
@@ -44,14 +44,26 @@ def plan(config: Config, topology: str) -> dict[str, Any]:
 
     With a schedule of lengths it is the stage that needs most memory, and "stages" has every one.
     """
-    mesh = sharding.make_mesh(config.mesh, devices(topology))
+    mesh = stages.make_mesh(config, devices(topology))
     found = [_of_stage(program, topology) for program in stages.programs(config, config.make_task(), mesh)]
     largest = max(found, key=lambda report: (not report["fits"], report["memory_per_chip"] or math.inf))
     return largest | ({"stages": found} if found[1:] else {})
 
 
+def plan_sweep(configs: Sequence[Config], topology: str) -> Iterator[dict[str, Any]]:
+    """The `plan` of each run in turn, with its folder as "run". Runs that differ only in their seed share one."""
+    reports: dict[str, dict[str, Any]] = {}
+    for number, config in enumerate(configs, 1):
+        log.info("Run %d of %d: %s", number, len(configs), config.run_dir)
+        program = repr(dataclasses.replace(config, seed=0, run_dir=configs[0].run_dir))
+        if program not in reports:
+            reports[program] = plan(config, topology)
+        yield {"run": config.run_dir, **reports[program]}
+
+
 def _of_stage(program: Program, topology: str) -> dict[str, Any]:
     mesh, kind = program.mesh, program.mesh.devices.flat[0].device_kind
+    log.info("Tracing a step of length %d", program.config.train.length)
     lowered, choices = program.lower()
     chip = chips.specification(kind)
     if chip is None:
@@ -66,11 +78,13 @@ def _of_stage(program: Program, topology: str) -> dict[str, Any]:
         "batch_size": program.config.train.batch_size,
         "tokens_per_step": program.tokens_per_step,
         "flops_per_step": program.flops_per_step,
+        "model_flops_outside_attention": program.flops_outside_attention,
         "attention": preflight.describe(choices),
-        "memory_limit": chip.memory,
+        "memory_limit": _memory_limit(chip),
     }
     try:
-        compiled = lowered.compile()
+        with _progress(f"Compiling it for {mesh.size} x {kind}"):
+            compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
             raise
@@ -82,34 +96,47 @@ def _of_stage(program: Program, topology: str) -> dict[str, Any]:
     held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     needed = held + usage.temp_size_in_bytes + usage.generated_code_size_in_bytes
     text = compiled.as_text() or ""
+    step = counts.count(text, mesh.size)
     return report | {
-        "fits": needed <= chip.memory,
+        "fits": needed <= report["memory_limit"],
         "memory_per_chip": needed,
         "state_per_chip": held,
-        "kernels": len(_KERNEL.findall(text)),
-        "collectives": collectives(text),
+        "kernels": step.kernel_calls,
+        "collectives": counts.collectives(text),
+        "executed_flops": step.flops * mesh.size,
+        "bytes_sent": round(step.bytes_sent),
+        "bytes_overlapped": round(step.bytes_overlapped),
+        "memory_traffic": step.memory_traffic,
+        "least_seconds": {
+            "executed_flops": step.flops / chip.flops,
+            "bytes_sent": step.bytes_sent / chip.links,
+            "memory_traffic": step.memory_traffic / chip.bandwidth,
+        },
     }
 
 
-def collectives(program: str) -> list[dict[str, Any]]:
-    """The arrays that a compiled program's collectives leave on one chip, largest first.
+@contextlib.contextmanager
+def _progress(task: str) -> Iterator[None]:
+    """Logs the task, and then the time that it has taken, every few seconds. The compiler cannot say what is left."""
+    log.info("%s", task)
+    is_done = threading.Event()
 
-    `count` is of instructions: one inside the scan over layers runs once for each layer.
-    """
-    found = set()
-    for number, match in enumerate(_COLLECTIVE.finditer(program)):
-        arrays = [array for array in _ARRAY.finditer(match["type"]) if array["shape"] or not match["start"]]
-        if match["start"] and match["kind"] != "all-reduce":  # which gives its operands, then its results
-            arrays = arrays[len(arrays) // 2 :]
-        # The TPU compiler cuts one collective into several steps, which share a channel.
-        channel = re.search(r"channel_id=(\d+)", match["rest"])
-        name = re.search(r'op_name="([^"]*)"', match["rest"])
-        identity = (channel[1], name and name[1]) if channel else number
-        for place, array in enumerate(arrays):
-            size = math.prod(map(int, filter(None, array["shape"].split(",")))) * int(array["bits"] or 8) // 8
-            found.add((identity, place, match["kind"], array[0], size))
-    counts = collections.Counter(entry[2:] for entry in found)
-    rows = [
-        {"kind": kind, "array": array, "bytes": size, "count": n} for (kind, array, size), n in counts.items()
-    ]
-    return sorted(rows, key=lambda row: (-row["bytes"], row["kind"], row["array"]))
+    def tick() -> None:
+        for seconds in itertools.count(5, 5):
+            if is_done.wait(5):
+                return
+            log.info("  %d s so far", seconds)
+
+    threading.Thread(target=tick, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()
+
+
+def _memory_limit(chip: chips.Specification) -> int:
+    """JAX takes a share of a card's memory. A part of that is kept for cuDNN, which compiles only on a card."""
+    if not chip.capability:
+        return chip.memory
+    share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    return int(chip.memory * float(share or 0.75)) - cudnn.MOST_WORKSPACE

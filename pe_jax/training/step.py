@@ -18,7 +18,7 @@ from pe_jax.kernels.sharded import BATCH, CONTEXT, FSDP, TENSOR
 from pe_jax.models import sharding, weights
 from pe_jax.models.weights import Weights
 from pe_jax.tasks.base import Batch, Task
-from pe_jax.training import inheritance, parent
+from pe_jax.training import compiler, inheritance, mixed_precision, parent
 from pe_jax.training import optimizer as optimizers
 
 
@@ -77,6 +77,11 @@ class Program:
         """Model FLOPs: a forward pass, and twice that for the backward. Recomputation does not count."""
         return 3 * self.tokens_per_step * self.abstract_model.flops_per_token(self.config.train.length)
 
+    @property
+    def flops_outside_attention(self) -> float:
+        """The part of `flops_per_step` that does not grow with the length of a sequence."""
+        return 3 * self.tokens_per_step * self.abstract_model.flops_per_token(1)
+
     def seed_and_step(self, step: int) -> np.ndarray:
         """Returns [seed, step], with the first step as 0. Passing them as an array avoids recompiling for each seed."""
         return np.array([self.config.seed, step], np.int32)
@@ -88,7 +93,12 @@ class Program:
     def lower(self) -> tuple[jax.stages.Lowered, list[dispatch.Choice]]:
         """The step, `(state, batch, seed_and_step) -> (state, metrics)`, and the attention that it uses."""
         everywhere = NamedSharding(self.mesh, P())
-        step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._state_shardings, everywhere))
+        step = jax.jit(
+            self._step,
+            donate_argnums=0,
+            out_shardings=(self._state_shardings, everywhere),
+            compiler_options=dict(compiler.options(self.mesh)),
+        )
         batch = self.batch | ({"teacher": self.teacher.shapes} if self.teacher else {})
         with jax.set_mesh(self.mesh), dispatch.recording() as choices:
             return step.lower(self.state, batch, jax.ShapeDtypeStruct((2,), jnp.int32)), choices
@@ -139,18 +149,22 @@ class Program:
     def _gradients(self, current: Weights, batch: Batch, key: Array, **fixed: Any) -> tuple[Array, Weights]:
         """The mean loss and its gradient, summed over the parts of the batch one part at a time."""
         parts = self.config.train.accumulate
+        working = mixed_precision.working_copy(current, self.config.model.dtype)
 
         def loss(current: Weights, part: Batch, key: Array) -> tuple[Array, Array]:
             frozen = {n: x for n, x in current.items() if not optimizers.learns(self.config.train, n)}
             model = self.structure.merge(current | jax.lax.stop_gradient(frozen))
             return self.task.loss(model, part | fixed, key)
 
-        def add(sums: Any, part: tuple[Batch, Array]) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, sums, of_part(current, *part)), None
+        def of_part(part: Batch, key: Array) -> tuple[tuple[Array, Array], Weights]:
+            sums, gradients = jax.value_and_grad(loss, has_aux=True)(working, part, key)
+            return sums, mixed_precision.master_gradients(gradients)
 
-        of_part = jax.value_and_grad(loss, has_aux=True)
+        def add(sums: Any, part: tuple[Batch, Array]) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, sums, of_part(*part)), None
+
         if parts == 1:
-            (total, weight), gradients = of_part(current, batch, key)
+            (total, weight), gradients = of_part(batch, key)
         else:  # A part takes every nth example, so that each device keeps its own.
             split = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
             zeros = (jnp.zeros(()), jnp.zeros(())), optax.tree.zeros_like(current)

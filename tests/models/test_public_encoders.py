@@ -64,7 +64,7 @@ def test_masked_modelling_gives_it_those_tokens(bert, tiny, read):
     (config,) = loading.load([*settings, "task.isolate_documents=false"]).runs
     task = config.make_task()
     model = jax.eval_shape(lambda: task.model(config.model, jax.random.key(0)))
-    object.__setattr__(model, "objective", lambda hidden, targets: 0)
+    object.__setattr__(model, "objective", lambda hidden, targets, weights: 0)
     task.loss(
         model, {k: x[None] for k, x in task.example("train", 0, np.random.default_rng(0)).items()}, None
     )

@@ -73,14 +73,22 @@ def test_generation_feeds_back_its_own_tags(decoder):
         assert logits(decoder, whole).argmax(axis=-1)[len(prompt) - 1 :][:5].tolist() == made
 
 
+@jax.jit
+def objectives(model, hidden, targets):
+    """Each target's part in what training lowers, which is that sum's gradient with respect to the weights."""
+    return jax.grad(lambda weights: model.objective(hidden, targets, weights))(
+        np.ones(targets.shape, np.float32)
+    )
+
+
 def test_the_joint_model_sums_to_one_over_words_and_tags(decoder):
     every = per_token.join(np.repeat(np.arange(toys.VOCAB), 11), tags=np.tile(np.arange(11), toys.VOCAB))[
         None
     ]
     state, joint = np.repeat(states(decoder, PARSED)[:, 5:6], every.size, axis=1), decoder.in_mode("joint")
-    found = jax.jit(TaggedDecoder.objective)(joint, state, every)
+    found = objectives(joint, state, every)
     assert special.logsumexp(-np.asarray(found, float)) == pytest.approx(0, abs=1e-5)
-    trained = jax.jit(TaggedDecoder.objective)(decoder, states(decoder, PARSED)[:, :-1], PARSED[None, 1:])[0]
+    trained = objectives(decoder, states(decoder, PARSED)[:, :-1], PARSED[None, 1:])[0]
     np.testing.assert_allclose(losses(joint, PARSED), trained, atol=1e-4)
     assert (trained > losses(decoder.in_mode("conditional"), PARSED)).all()
 

@@ -16,7 +16,7 @@ from pe_jax.errors import UserError
 from pe_jax.kernels import parity
 from pe_jax.models import sharding, weights
 from pe_jax.models.sharding import MeshConfig
-from pe_jax.training import planning
+from pe_jax.training import counts, hlo
 from pe_jax.training.step import Program
 from tests.encodings import axial
 from tests.kernels import mixes
@@ -146,7 +146,7 @@ def test_attention_in_someone_elses_sharded_code(style):
 
 def test_no_device_gathers_a_whole_sequence_or_holds_whole_weights():
     run = program(sharding.make_mesh(MESHES["mix"]), "train.length=1408", "model.remat=true")
-    moved = planning.collectives(run.lower()[0].compile().as_text())
+    moved = counts.collectives(run.lower()[0].compile().as_text())
     assert {"all-gather", "collective-permute"} <= {row["kind"] for row in moved}
     assert not [row for row in moved if re.match(r"f32\[(\d+,)*1408\b", row["array"])]
     for name, x in weights.split(run.state)[1].items():
@@ -196,3 +196,17 @@ def test_images_on_a_mesh_give_one_devices_loss_and_gradients():
             )
             found.append(jax.device_get(jax.jit(run._gradients)(*placed, jax.random.key(0))))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), *found)
+
+
+def test_the_parts_of_a_batch_share_one_gather_of_the_weights():
+    def gathered(parts):
+        run = program(sharding.make_mesh(MESHES["fsdp"]), "train.batch_size=32", f"train.accumulate={parts}")
+        module = hlo.Module(run.lower()[0].compile().as_text())
+        return sum(
+            times * instruction.bytes
+            for computation, times in module.executed(module.entry)
+            for instruction in computation.values()
+            if instruction.opcode == "all-gather" and instruction.results[0].dtype == "f32"
+        )
+
+    assert gathered(4) == gathered(1) > 0

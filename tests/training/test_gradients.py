@@ -3,7 +3,6 @@
 import math
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from pe_jax.data import per_token
 from pe_jax.encodings import ENCODINGS
 from pe_jax.models import language, sharding
 from pe_jax.training.step import Program
+from tests import jaxprs
 
 VOCAB, BATCH, LENGTH = 512, 1024, 64
 SHAPE = ("model.layers=1", "model.width=16", "model.heads=2", f"data.vocab_size={VOCAB}")
@@ -67,16 +67,14 @@ def test_each_weight_gets_float32s_gradient(settings, monkeypatch):
             assert np.linalg.norm(found[name] - gradient) < 0.03 * np.linalg.norm(gradient), name
 
 
-def narrow_sums(jaxpr):
+def narrow_sums(equations):
     """Each place where a program adds up more than a few numbers in bfloat16."""
-    for equation in jaxpr.eqns:
+    for equation, _ in equations:
         name, results = equation.primitive.name, [result.aval for result in equation.outvars]
         if name in ("reduce_sum", "scatter-add", "cumsum") and results[0].dtype == jnp.bfloat16:
             terms = math.prod(equation.invars[0].aval.shape[axis] for axis in equation.params.get("axes", ()))
             if name != "reduce_sum" or terms > 8:
                 yield f"{name} to {results[0]}"
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from narrow_sums(inner)
 
 
 @pytest.mark.parametrize(
@@ -98,5 +96,5 @@ def narrow_sums(jaxpr):
 )
 def test_no_long_sum_is_in_bfloat16(settings):
     run = program("bfloat16", *settings)
-    traced = jax.jit(run._gradients).trace(run.state.weights, run.batch, jax.random.key(0))
-    assert list(narrow_sums(traced.jaxpr.jaxpr)) == []
+    equations = jaxprs.equations(run._gradients, run.state.weights, run.batch, jax.random.key(0))
+    assert list(narrow_sums(equations)) == []

@@ -6,7 +6,7 @@ import pytest
 
 from pe_jax.errors import UserError
 from pe_jax.kernels.tpu import topology
-from pe_jax.training import planning
+from pe_jax.training import counts, planning
 from tests import processes
 
 needs_libtpu = pytest.mark.skipif(not topology.has_compiler(), reason="needs jax[tpu]")
@@ -24,7 +24,7 @@ def test_collectives_are_read_from_a_compiled_program():
       %c = f32[4]{0} collective-permute-done(%b)
       %d = (f32[], pred[3]{0}) all-reduce(%x, %y), channel_id=3
     """
-    assert [tuple(row.values()) for row in planning.collectives(program)] == [
+    assert [tuple(row.values()) for row in counts.collectives(program)] == [
         ("all-gather", "bf16[8,128]", 2048, 1),
         ("collective-permute", "f32[4]", 16, 1),
         ("all-reduce", "f32[]", 4, 1),

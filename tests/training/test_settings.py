@@ -102,6 +102,7 @@ REFUSED = {
     "train.encoding_decay=0.1": "train.encoding_decay cannot apply: this run trains no parameter",
     "train.decay_share=0.5": "cannot apply to train.schedule=cosine",
     "train.wandb=a/b": "train.wandb must be a project's name",
+    "mesh.overflow=data": "mesh.overflow",
     "mesh.data=2": "the mesh data 2 needs 2 devices",
     "mesh.fsdp=2": "the mesh fsdp 2 needs 2 devices",
     "mesh.context=2": "the mesh context 2 needs 2 devices",
