@@ -19,8 +19,8 @@ import transformers
 
 from pe_jax.models import sharding
 from pe_jax.models.generation import Reader
+from pe_jax.models.hf.public import PublicModel
 from pe_jax.models.language import LanguageModel
-from pe_jax.models.public import PublicModel
 
 STEPS = 4  # tokens in a round
 

@@ -16,8 +16,8 @@ import pe_jax as pe
 from benchmarks import gpu_listing, tables
 from pe_jax.errors import UserError
 from pe_jax.kernels import chips, compat
+from pe_jax.kernels.checks.parity import Case
 from pe_jax.kernels.gpu.common import pipeline
-from pe_jax.kernels.parity import Case
 
 plgpu = compat.mosaic_gpu()
 

@@ -19,7 +19,7 @@ from jaxtyping import PyTree
 
 import pe_jax as pe
 from pe_jax.errors import require
-from pe_jax.kernels import parity
+from pe_jax.kernels.checks import parity
 from pe_jax.kernels.gpu import cards
 
 _DUMPS = [f"MOSAIC_GPU_DUMP_{name}" for name in ("RESOURCES", "PTX", "PTXAS", "HOST_LLVM")]

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import timing
 
-from pe_jax.data import corpus
+from pe_jax.data.readers import corpus
 
 
 def write_corpus(path: Path, megabytes: int) -> None:

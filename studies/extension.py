@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pe_jax.data.tokenizers import Tokenizer, Tokens
-from pe_jax.evaluation import longppl, scoring
+from pe_jax.evaluation import scoring
 from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.evaluation.measures import longppl
 from pe_jax.runs import sources
 
 ROOT = Path(__file__).parents[1]

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from pe_jax.models import families, sharding
-from pe_jax.models.families import places
-from pe_jax.models.public import PublicModel
+from pe_jax.models import sharding
+from pe_jax.models.hf import families
+from pe_jax.models.hf.families import places
+from pe_jax.models.hf.public import PublicModel
 
 WORDS = "tide", "rock", "gull", "salt", "wind", "boat", "rope", "knot", "mast", "dune"
 PIECES = "<s>", "<pad>", "</s>", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<mask>", *WORDS

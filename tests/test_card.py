@@ -173,7 +173,7 @@ def test_only_what_is_done_with_these_versions_is_skipped_and_running_out_of_tim
 def test_the_full_stages_name_real_jobs_and_settings(tmp_path):
     from benchmarks.card import jobs
     from pe_jax.config import loading
-    from pe_jax.kernels.parity import Case
+    from pe_jax.kernels.checks.parity import Case
     from pe_jax.models.config import ModelConfig
 
     every = [

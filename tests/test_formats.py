@@ -10,7 +10,8 @@ import pytest
 from pe_jax import runs, storage
 from pe_jax.cli import main
 from pe_jax.config import loading
-from pe_jax.data import dataset, per_token
+from pe_jax.data import per_token
+from pe_jax.data.prepared import dataset
 from pe_jax.errors import UserError
 from pe_jax.runs import checkpoints, run
 from tests import processes

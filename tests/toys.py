@@ -11,8 +11,8 @@ from pe_jax.data.tokenizers import Bytes
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.models import weights
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.heads.masked import MaskedModel
 from pe_jax.models.language import LanguageModel
-from pe_jax.models.masked import MaskedModel
 from pe_jax.models.transformer import Transformer
 
 VOCAB = Bytes.vocab_size

@@ -25,7 +25,8 @@ from benchmarks.tables import Row
 from pe_jax.config import loading
 from pe_jax.encodings.parse import parse
 from pe_jax.errors import UserError, require
-from pe_jax.kernels import chips, parity
+from pe_jax.kernels import chips
+from pe_jax.kernels.checks import parity
 from pe_jax.kernels.gpu import cards
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.language import LanguageModel

@@ -11,7 +11,8 @@ from pe_jax.encodings import AXIAL_ENCODINGS, ENCODINGS
 from pe_jax.encodings.base import Encoding
 from pe_jax.encodings.nope import in_attention
 from pe_jax.encodings.parse import parse
-from pe_jax.kernels import contract, dispatch, parity
+from pe_jax.kernels import dispatch
+from pe_jax.kernels.checks import contract, parity
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from rich import progress
 from pe_jax import hosts, storage
 from pe_jax.api.models import Names, Runs, listed
 from pe_jax.console import stderr
-from pe_jax.data import corpus
+from pe_jax.data.readers import corpus
 from pe_jax.errors import UserError, require
 from pe_jax.evaluation import named, plots, results
 from pe_jax.evaluation.base import Evaluation, Job, ModelEvaluation, Progress, Rows, digest, no_progress

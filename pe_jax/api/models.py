@@ -18,7 +18,7 @@ from pe_jax.encodings.extensions.base import Extension
 from pe_jax.errors import require
 from pe_jax.models import sharding
 from pe_jax.models.base import Model
-from pe_jax.models.tagged import TaggedDecoder, TaggedEncoder
+from pe_jax.models.heads.tagged import TaggedDecoder, TaggedEncoder
 from pe_jax.runs import Trained, run, sources
 from pe_jax.runs.sources import ModelSource
 

@@ -21,7 +21,7 @@ from pe_jax.evaluation.report import files, formats, layout, naming
 from pe_jax.evaluation.report.groups import DIVERGED, UNFINISHED, Member, Training
 from pe_jax.evaluation.report.layout import Layout, Report
 from pe_jax.evaluation.report.tables import flags, in_words
-from pe_jax.models import public
+from pe_jax.models.hf import public
 from pe_jax.runs import metrics, run
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.problems import Problems

@@ -7,9 +7,10 @@ from pe_jax import storage, values
 from pe_jax.api.models import Runs
 from pe_jax.cli import common
 from pe_jax.cli.eval import default_picture
-from pe_jax.data import music
+from pe_jax.data.readers import music
 from pe_jax.errors import require
-from pe_jax.evaluation import maps, plots
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.show import maps
 from pe_jax.models.language import LanguageModel
 
 log = logging.getLogger(__name__)

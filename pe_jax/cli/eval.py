@@ -9,7 +9,7 @@ from pe_jax.api import evaluations
 from pe_jax.cli import common
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.base import Rows, View, digest
-from pe_jax.models import public
+from pe_jax.models.hf import public
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from pe_jax import hosts, storage, values
 from pe_jax.api import generation
 from pe_jax.api.models import Runs
 from pe_jax.cli import common
-from pe_jax.data import music, text
+from pe_jax.data import text
+from pe_jax.data.readers import music
 from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.errors import printable, require
 from pe_jax.models.generation import check_size

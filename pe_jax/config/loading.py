@@ -11,10 +11,11 @@ from pe_jax import objects, storage, values
 from pe_jax.config import files, names, reuse, sweeps
 from pe_jax.config.sections import Config, TrainConfig, flatten, quantity
 from pe_jax.config.sweeps import in_full
-from pe_jax.data import dataset, parsers
 from pe_jax.data.config import paths
+from pe_jax.data.prepared import dataset
+from pe_jax.data.readers import parsers
 from pe_jax.errors import UserError, require, unknown
-from pe_jax.models import public
+from pe_jax.models.hf import public
 from pe_jax.tasks import TASKS
 
 PRESETS = Path(__file__).parent.parent / "presets"

@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from pe_jax import storage, values
-from pe_jax.data import corpus, tagging
+from pe_jax.data.prepared import tagging
+from pe_jax.data.readers import corpus
 from pe_jax.errors import UserError, require, require_choice, require_positive
 
 _BRACKETED = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]")

@@ -16,8 +16,10 @@ from etils import epath
 from jaxtyping import UInt8
 
 from pe_jax import storage
-from pe_jax.data import deep_images, image_folders, prints, records, rules, splits, text
-from pe_jax.data.writer import Writer
+from pe_jax.data import rules, text
+from pe_jax.data.prepared import prints, splits
+from pe_jax.data.prepared.writer import Writer
+from pe_jax.data.readers import deep_images, image_folders, records
 from pe_jax.errors import UserError, optional, require
 
 log = logging.getLogger(__name__)

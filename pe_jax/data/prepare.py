@@ -9,27 +9,15 @@ from typing import Any
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import (
-    cache,
-    conllu,
-    corpus,
-    dataset,
-    division,
-    parsers,
-    per_token,
-    rows,
-    rules,
-    split_names,
-    tagging,
-    tokenised,
-    tokenizers,
-)
+from pe_jax.data import per_token, rules, tokenizers
 from pe_jax.data.config import DataConfig
-from pe_jax.data.dataset import Dataset
-from pe_jax.data.division import Files, Labelled
-from pe_jax.data.splits import NOWHERE, TEST, TRAIN, VALIDATION
+from pe_jax.data.prepared import cache, dataset, division, tagging
+from pe_jax.data.prepared.dataset import Dataset
+from pe_jax.data.prepared.division import Files, Labelled
+from pe_jax.data.prepared.splits import NOWHERE, TEST, TRAIN, VALIDATION
+from pe_jax.data.prepared.writer import Piece, Writer
+from pe_jax.data.readers import conllu, corpus, parsers, rows, split_names, tokenised
 from pe_jax.data.tokenizers import Tokenizer
-from pe_jax.data.writer import Piece, Writer
 from pe_jax.errors import require
 
 _DEFAULT_VOCAB_SIZE = 1024

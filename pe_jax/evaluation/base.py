@@ -23,7 +23,7 @@ from pe_jax.evaluation.options import Option, option
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from pe_jax.data.dataset import Split
+    from pe_jax.data.prepared.dataset import Split
     from pe_jax.data.tokenizers import Tokenizer, Tokens
     from pe_jax.evaluation.report.tables import Summary
     from pe_jax.models.base import Model

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from pe_jax.errors import optional, require
-from pe_jax.evaluation import perplexity, scoring
+from pe_jax.evaluation import scoring
 from pe_jax.evaluation.base import Progress, no_progress
 from pe_jax.evaluation.completion import batches, complete
 from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.evaluation.measures import perplexity
 from pe_jax.models.generation import Sampling
 
 _LM: Any = optional("lm_eval.api.model", "harness").LM

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from pe_jax.data.tagging import Tagger
+from pe_jax.data.prepared.tagging import Tagger
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.errors import require
 from pe_jax.models.language import LanguageModel

@@ -10,8 +10,9 @@ import logging
 import jax
 
 from pe_jax import hosts
-from pe_jax.kernels import dispatch, preflight
+from pe_jax.kernels import dispatch
 from pe_jax.kernels.call import Operands, Options, Result
+from pe_jax.kernels.checks import preflight
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from pe_jax.encodings import parse
 from pe_jax.encodings.limits import WIDEST, require_at_most
 from pe_jax.errors import require, require_choice, require_positive
-from pe_jax.kernels import contract
+from pe_jax.kernels.checks import contract
 from pe_jax.kernels.dispatch import CHECKED, IMPLEMENTATIONS
 from pe_jax.kernels.tokens import FARTHEST
 from pe_jax.models.pattern import Entry, LayerKind, entries, period

@@ -12,8 +12,8 @@ import numpy as np
 from pe_jax import hosts, storage
 from pe_jax.data import hub
 from pe_jax.errors import optional, require, require_choice
-from pe_jax.models import export, tensors
 from pe_jax.models.base import Model
+from pe_jax.models.hf import export, tensors
 from pe_jax.runs import processors
 from pe_jax.runs.sources import ModelSource
 

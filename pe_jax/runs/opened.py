@@ -14,13 +14,14 @@ from jaxtyping import Array, Float, Int
 from matplotlib.figure import Figure
 
 from pe_jax import objects, storage, values
-from pe_jax.data import music, per_token
+from pe_jax.data import per_token
+from pe_jax.data.readers import music
 from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
 from pe_jax.errors import require
-from pe_jax.evaluation import maps
 from pe_jax.evaluation.completion import complete
 from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.evaluation.show import maps
 from pe_jax.models import capture, precision, weights
 from pe_jax.models.generation import Sampling
 from pe_jax.models.language import LanguageModel

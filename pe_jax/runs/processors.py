@@ -7,8 +7,8 @@ from pe_jax import values
 from pe_jax.data import hub
 from pe_jax.data.tokenizers import portable, published
 from pe_jax.encodings.limits import LONGEST
-from pe_jax.models.families import vit
-from pe_jax.models.families.base import Family
+from pe_jax.models.hf.families import vit
+from pe_jax.models.hf.families.base import Family
 from pe_jax.runs.sources import ModelSource
 
 Settings = dict[str, Any]

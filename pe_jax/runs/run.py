@@ -17,10 +17,13 @@ from pe_jax import __version__, hosts, objects, storage
 from pe_jax.config import files, loading
 from pe_jax.config.names import CONFIG, FORMAT, MANIFEST, is_run
 from pe_jax.config.sections import Config, TrainConfig, flatten, is_free_on_resume
-from pe_jax.data import mixture, parsers, prepare, text, tokenizers
-from pe_jax.data.dataset import Dataset
+from pe_jax.data import prepare, text, tokenizers
+from pe_jax.data.prepared import mixture
+from pe_jax.data.prepared.dataset import Dataset
+from pe_jax.data.readers import parsers
 from pe_jax.errors import UserError, require
-from pe_jax.models import public, sharding, weights
+from pe_jax.models import sharding, weights
+from pe_jax.models.hf import public
 from pe_jax.runs import checkpoints, code, lock, sweeps
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.base import Task

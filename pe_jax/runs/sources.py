@@ -12,19 +12,22 @@ import jax
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import dataset, parsers, prepare, tagging, tokenizers
-from pe_jax.data.dataset import Dataset, Split
-from pe_jax.data.prints import Prints
+from pe_jax.data import prepare, tokenizers
+from pe_jax.data.prepared import dataset, tagging
+from pe_jax.data.prepared.dataset import Dataset, Split
+from pe_jax.data.prepared.prints import Prints
+from pe_jax.data.readers import parsers
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
 from pe_jax.errors import UserError, require, require_choice
 from pe_jax.evaluation.loaded import LoadedModel
-from pe_jax.models import pattern, precision, public, sharding, weights
+from pe_jax.models import pattern, precision, sharding, weights
 from pe_jax.models.checked import with_checked_kernels
 from pe_jax.models.config import DTYPES
+from pe_jax.models.heads.tagged import MODES, TaggedDecoder
+from pe_jax.models.hf import public
 from pe_jax.models.language import LanguageModel
-from pe_jax.models.tagged import MODES, TaggedDecoder
 from pe_jax.runs import run
 from pe_jax.tasks.base import Task
 

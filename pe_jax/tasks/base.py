@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from pe_jax.data import mixture, per_token, prepare, rules
+from pe_jax.data import per_token, prepare, rules
 from pe_jax.data.config import DataConfig
-from pe_jax.data.dataset import Dataset, Split
+from pe_jax.data.prepared import mixture
+from pe_jax.data.prepared.dataset import Dataset, Split
 from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.models.base import Model
 from pe_jax.models.config import ModelConfig

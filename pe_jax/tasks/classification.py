@@ -11,15 +11,17 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from pe_jax.data import cache, content, labelled, parsers, prepare, splits, tables, tagging
+from pe_jax.data import prepare
 from pe_jax.data.config import DataConfig
-from pe_jax.data.dataset import Dataset
-from pe_jax.data.labelled import Item, Layout
+from pe_jax.data.prepared import cache, content, splits, tagging
+from pe_jax.data.prepared.dataset import Dataset
+from pe_jax.data.prepared.writer import Writer
+from pe_jax.data.readers import labelled, parsers, tables
+from pe_jax.data.readers.labelled import Item, Layout
 from pe_jax.data.tokenizers import Tokenizer
-from pe_jax.data.writer import Writer
 from pe_jax.errors import UserError, require, require_choice
-from pe_jax.models.classifier import Classifier
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.heads.classifier import Classifier
 from pe_jax.tasks.base import Batch, Example, Task, TaskConfig
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ import itertools
 import numpy as np
 from etils import epath
 
-from pe_jax.data import splits
 from pe_jax.data.images import Item, Pixels, Size
+from pe_jax.data.prepared import splits
 from pe_jax.encodings.limits import require_at_most
 from pe_jax.errors import require, require_positive
 from pe_jax.tasks.images import Images, PatchConfig

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from pe_jax.data.dataset import Dataset, Split
-from pe_jax.data.splits import NAMES
+from pe_jax.data.prepared.dataset import Dataset, Split
+from pe_jax.data.prepared.splits import NAMES
+from pe_jax.data.prepared.writer import Piece
 from pe_jax.data.tokenizers import Symbols, Tokenizer, Tokens
-from pe_jax.data.writer import Piece
 from pe_jax.errors import UserError, require, require_positive
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.language import LanguageModel

@@ -11,8 +11,8 @@ from jaxtyping import Array, PRNGKeyArray
 from pe_jax.data.tokenizers import Symbols
 from pe_jax.errors import require
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.heads.masked import MaskedModel
 from pe_jax.models.language import LanguageModel
-from pe_jax.models.masked import MaskedModel
 from pe_jax.models.transformer import Specials
 from pe_jax.tasks.algorithms import AlgorithmConfig
 from pe_jax.tasks.base import Batch

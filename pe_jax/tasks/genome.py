@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from etils import epath
 
-from pe_jax.data import content, fasta, prints, split_names, splits
+from pe_jax.data.prepared import content, prints, splits
+from pe_jax.data.prepared.writer import Piece
+from pe_jax.data.readers import fasta, split_names
 from pe_jax.data.tokenizers import Symbols
-from pe_jax.data.writer import Piece
 from pe_jax.errors import require, require_choice, require_positive
 from pe_jax.tasks.language import LanguageConfig
 from pe_jax.tasks.symbolic import Sequences

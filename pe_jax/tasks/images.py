@@ -12,14 +12,15 @@ import optax
 from etils import epath
 from jaxtyping import Array, PRNGKeyArray
 
-from pe_jax.data import cache, images, prepare, rules, tokenizers
-from pe_jax.data.dataset import Dataset, Split
+from pe_jax.data import images, prepare, rules, tokenizers
 from pe_jax.data.images import Item, Size
+from pe_jax.data.prepared import cache
+from pe_jax.data.prepared.dataset import Dataset, Split
+from pe_jax.data.prepared.writer import Writer
 from pe_jax.data.tokenizers import Tokenizer
-from pe_jax.data.writer import Writer
 from pe_jax.errors import UserError, require, require_positive
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.vision import ImageClassifier
+from pe_jax.models.heads.vision import ImageClassifier
 from pe_jax.tasks.base import Batch, Example, Task, TaskConfig
 
 LARGEST = 2**13  # pixels along a side

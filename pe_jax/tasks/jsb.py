@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from etils import epath
 
-from pe_jax.data import chorales, content, splits
+from pe_jax.data.prepared import content, splits
+from pe_jax.data.prepared.writer import Piece
+from pe_jax.data.readers import chorales
 from pe_jax.data.tokenizers import Symbols
-from pe_jax.data.writer import Piece
 from pe_jax.errors import require
 from pe_jax.tasks.symbolic import Sequences
 

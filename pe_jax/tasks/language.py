@@ -11,8 +11,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from pe_jax.errors import require
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.heads.tagged import TaggedDecoder
 from pe_jax.models.language import LanguageModel
-from pe_jax.models.tagged import TaggedDecoder
 from pe_jax.tasks.base import Batch, Example, Task, TaskConfig
 
 M = TypeVar("M", bound=LanguageModel)

@@ -12,8 +12,8 @@ from jaxtyping import Array, PRNGKeyArray
 from pe_jax.data import per_token
 from pe_jax.errors import require
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.masked import MaskedModel
-from pe_jax.models.tagged import TaggedEncoder
+from pe_jax.models.heads.masked import MaskedModel
+from pe_jax.models.heads.tagged import TaggedEncoder
 from pe_jax.models.token_info import TokenInfo
 from pe_jax.models.transformer import Specials
 from pe_jax.tasks.base import Batch, Example

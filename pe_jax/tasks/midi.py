@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from pe_jax.data import content, midi, prints, split_names, splits
-from pe_jax.data.splits import TEST, TRAIN, VALIDATION
+from pe_jax.data.prepared import content, prints, splits
+from pe_jax.data.prepared.splits import TEST, TRAIN, VALIDATION
+from pe_jax.data.prepared.writer import Piece
+from pe_jax.data.readers import midi, split_names
 from pe_jax.data.tokenizers import Symbols
-from pe_jax.data.writer import Piece
 from pe_jax.errors import require
 from pe_jax.tasks.language import LanguageConfig
 from pe_jax.tasks.symbolic import Sequences

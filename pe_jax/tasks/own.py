@@ -15,14 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from pe_jax.data import prints, rules
+from pe_jax.data import rules
 from pe_jax.data.config import DataConfig
-from pe_jax.data.dataset import Dataset, Split
+from pe_jax.data.prepared import prints
+from pe_jax.data.prepared.dataset import Dataset, Split
 from pe_jax.data.tokenizers import Symbols, Tokenizer
 from pe_jax.encodings import parse
 from pe_jax.errors import UserError, require, require_choice
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.token_classifier import TokenClassifier
+from pe_jax.models.heads.token_classifier import TokenClassifier
 from pe_jax.tasks import base
 from pe_jax.tasks.base import Batch, Example
 

@@ -9,11 +9,13 @@ from typing import ClassVar
 import numpy as np
 from etils import epath
 
-from pe_jax.data import cache, prepare, records, split_names, tokenizers
+from pe_jax.data import prepare, tokenizers
 from pe_jax.data.config import DataConfig
-from pe_jax.data.dataset import Dataset, Split
+from pe_jax.data.prepared import cache
+from pe_jax.data.prepared.dataset import Dataset, Split
+from pe_jax.data.prepared.writer import Piece, Writer
+from pe_jax.data.readers import records, split_names
 from pe_jax.data.tokenizers import Symbols, Tokenizer
-from pe_jax.data.writer import Piece, Writer
 from pe_jax.errors import UserError, require
 from pe_jax.tasks.base import Task
 from pe_jax.tasks.language import Language

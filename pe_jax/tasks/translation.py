@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from pe_jax.data import aligned, cache, content, prepare, splits
-from pe_jax.data.dataset import Dataset, Split
-from pe_jax.data.prints import Prints
+from pe_jax.data import prepare
+from pe_jax.data.prepared import cache, content, splits
+from pe_jax.data.prepared.dataset import Dataset, Split
+from pe_jax.data.prepared.prints import Prints
+from pe_jax.data.prepared.writer import Piece, Writer
+from pe_jax.data.readers import aligned
 from pe_jax.data.tokenizers import Tokenizer
-from pe_jax.data.writer import Piece, Writer
 from pe_jax.errors import UserError, require
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.translator import Translator
+from pe_jax.models.heads.translator import Translator
 from pe_jax.tasks.base import Batch, Example, Task, TaskConfig
 
 log = logging.getLogger(__name__)

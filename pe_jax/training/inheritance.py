@@ -6,7 +6,7 @@ import numpy as np
 
 from pe_jax.encodings.compose import Composite
 from pe_jax.models import weights
-from pe_jax.models.families.places import parts
+from pe_jax.models.hf.families.places import parts
 from pe_jax.runs.sources import ModelSource
 from pe_jax.tasks.base import Task
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 from pe_jax import __version__, _xla_flags, storage
-from pe_jax.models import public
+from pe_jax.models.hf import public
 from pe_jax.runs import checkpoints, run
 
 _JAX_OPTIONS = (

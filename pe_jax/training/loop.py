@@ -18,7 +18,7 @@ from pe_jax import hosts, storage
 from pe_jax.config.sections import Config, Stage, flatten
 from pe_jax.errors import RunError, UserError, optional, require
 from pe_jax.evaluation import schedule
-from pe_jax.kernels import preflight
+from pe_jax.kernels.checks import preflight
 from pe_jax.kernels.dispatch import Choice
 from pe_jax.models import sharding
 from pe_jax.models.checked import with_checked_kernels

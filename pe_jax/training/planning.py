@@ -15,7 +15,8 @@ import jax
 
 from pe_jax.config.sections import Config
 from pe_jax.errors import UserError, require, require_choice
-from pe_jax.kernels import chips, cudnn, preflight
+from pe_jax.kernels import chips, cudnn
+from pe_jax.kernels.checks import preflight
 from pe_jax.kernels.gpu import cards
 from pe_jax.kernels.tpu import topology as tpu
 from pe_jax.training import counts, stages

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pe_jax import storage
-from pe_jax.data.prints import Prints
+from pe_jax.data.prepared.prints import Prints
 from pe_jax.encodings.compose import walk
 from pe_jax.errors import require
 from pe_jax.models import weights

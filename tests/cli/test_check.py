@@ -4,7 +4,7 @@ import re
 import pytest
 
 from pe_jax.cli import main
-from pe_jax.kernels import contract, parity
+from pe_jax.kernels.checks import contract, parity
 from tests import processes
 
 

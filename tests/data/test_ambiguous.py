@@ -6,7 +6,7 @@ import pytest
 
 from pe_jax import storage
 from pe_jax.config import files, loading
-from pe_jax.data import corpus, records, tables
+from pe_jax.data.readers import corpus, records, tables
 from pe_jax.errors import UserError
 from pe_jax.runs import metrics
 from tests import toys

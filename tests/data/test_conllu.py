@@ -3,7 +3,7 @@ import re
 import pytest
 from etils import epath
 
-from pe_jax.data import conllu, phenomena
+from pe_jax.data.readers import conllu, phenomena
 from pe_jax.errors import UserError
 
 

@@ -8,7 +8,8 @@ import struct
 import pytest
 from etils import epath
 
-from pe_jax.data import corpus, text
+from pe_jax.data import text
+from pe_jax.data.readers import corpus
 from pe_jax.errors import UserError
 
 TEXT = "Café “noir”\n\n  naïve\tend\n"

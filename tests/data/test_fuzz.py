@@ -10,8 +10,9 @@ import pytest
 
 from pe_jax import storage, values
 from pe_jax.config import loading
-from pe_jax.data import aligned, chorales, conllu, corpus, fasta, labelled, phenomena, syntax
+from pe_jax.data import syntax
 from pe_jax.data.benchmarks import blimp, choice, formulas, lambada, syntaxgym
+from pe_jax.data.readers import aligned, chorales, conllu, corpus, fasta, labelled, phenomena
 from pe_jax.errors import UserError
 from pe_jax.models.config import ModelConfig
 from tests.data import test_benchmarks as samples

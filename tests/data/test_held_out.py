@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from pe_jax.cli import main
-from pe_jax.data import division, mixture, prepare, prints, spool
+from pe_jax.data import prepare
 from pe_jax.data.config import DataConfig
+from pe_jax.data.prepared import division, mixture, prints, spool
 from pe_jax.errors import UserError
 from pe_jax.runs import sources
 from tests import toys

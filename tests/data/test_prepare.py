@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from pe_jax import storage
-from pe_jax.data import dataset, prepare, tokenizers
+from pe_jax.data import prepare, tokenizers
 from pe_jax.data.config import DataConfig
-from pe_jax.data.writer import create
+from pe_jax.data.prepared import dataset
+from pe_jax.data.prepared.writer import create
 from pe_jax.errors import UserError
 from tests import bucket, processes
 
@@ -221,9 +222,7 @@ def test_a_full_disk_gets_one_message_and_leaves_nothing(config, room):
 
 @pytest.mark.system
 def test_what_a_kill_leaves_is_removed_by_the_retry(config):
-    kill = (
-        "import os; from pe_jax.data.writer import Writer; Writer.finish = lambda *_: os.kill(os.getpid(), 9)"
-    )
+    kill = "import os, pe_jax.data.prepared.writer as w; w.Writer.finish = lambda *_: os.kill(os.getpid(), 9)"
     settings = f"data.path={config.path}", f"data.cache_dir={config.cache_dir}", "data.tokenizer=bytes"
     processes.finish(processes.start("prepare", *settings, before=kill), -9)
     assert list(Path(config.cache_dir).rglob("train.tokens.bin"))

@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 from etils import epath
 
-from pe_jax.data import content, dataset, labelled, prepare, prints, split_names
+from pe_jax.data import prepare
 from pe_jax.data.config import DataConfig
-from pe_jax.data.writer import Piece, create
+from pe_jax.data.prepared import content, dataset, prints
+from pe_jax.data.prepared.writer import Piece, create
+from pe_jax.data.readers import labelled, split_names
 from pe_jax.errors import UserError
 from tests import toys
 

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from pe_jax import storage
-from pe_jax.data import conllu, syntax
+from pe_jax.data import syntax
+from pe_jax.data.readers import conllu
 from pe_jax.errors import UserError
 
 

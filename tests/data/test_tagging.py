@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pe_jax.data import parsers, per_token, prepare, syntax, tokenizers
+from pe_jax.data import per_token, prepare, syntax, tokenizers
 from pe_jax.data.config import DataConfig
-from pe_jax.data.tagging import Tagger
+from pe_jax.data.prepared.tagging import Tagger
+from pe_jax.data.readers import parsers
 from pe_jax.errors import UserError
 
 MODEL = "en_core_web_sm"

@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 from pe_jax import storage
-from pe_jax.data import dataset, mixture, prepare, tokenised, tokenizers, views
+from pe_jax.data import prepare, tokenizers
 from pe_jax.data.config import DataConfig
+from pe_jax.data.prepared import dataset, mixture, views
+from pe_jax.data.readers import tokenised
 from pe_jax.errors import RunError, UserError
 from tests import bucket, toys
 from tests.data.test_corpus import LFS_POINTER

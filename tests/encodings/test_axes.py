@@ -11,7 +11,7 @@ import pytest
 import pe_jax as pe
 from pe_jax.encodings import AXIAL_ENCODINGS
 from pe_jax.encodings.parse import parse, text_of
-from pe_jax.kernels import contract
+from pe_jax.kernels.checks import contract
 from tests import oracle, oracle_axes
 from tests.encodings.axial import FAMILIES, compare, inputs, mix
 

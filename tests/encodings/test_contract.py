@@ -12,7 +12,7 @@ import pe_jax as pe
 from pe_jax.encodings import ENCODINGS
 from pe_jax.encodings.nope import in_attention
 from pe_jax.encodings.parse import parse
-from pe_jax.kernels import contract
+from pe_jax.kernels.checks import contract
 from tests import oracle, toys
 from tests.encodings import walks
 

@@ -10,7 +10,7 @@ from scipy import special
 
 import pe_jax as pe
 from pe_jax.encodings import parse
-from pe_jax.kernels import contract, parity
+from pe_jax.kernels.checks import contract, parity
 from pe_jax.models import capture
 from pe_jax.models.generation import Reader
 from tests import oracle, toys

@@ -10,7 +10,7 @@ import pytest
 import pe_jax as pe
 from pe_jax.encodings import hf_types, parse
 from pe_jax.errors import UserError
-from pe_jax.kernels import parity
+from pe_jax.kernels.checks import parity
 
 S = pe.scalings
 BASE, PAIRS, ORIGINAL = 500.0, 6, 200

@@ -11,9 +11,9 @@ from scipy.spatial import distance as distances
 
 from pe_jax.data.tokenizers import Bytes
 from pe_jax.errors import UserError
-from pe_jax.evaluation import retrieval
 from pe_jax.evaluation.analyses import distance, divergence, entropy, mass, probes, readout, similarity
 from pe_jax.evaluation.analyses.samples import Sample
+from pe_jax.evaluation.measures import retrieval
 from pe_jax.models import capture, weights
 from tests import oracle, toys
 

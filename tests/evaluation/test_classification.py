@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from pe_jax.errors import UserError
-from pe_jax.evaluation import classification
+from pe_jax.evaluation.measures import classification
 from pe_jax.models.config import ModelConfig
 from tests import toys
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import tokenizers
 
-from pe_jax.data.phenomena import Item
+from pe_jax.data.readers.phenomena import Item
 from pe_jax.data.tokenizers import Bytes, HuggingFace
 from pe_jax.evaluation.analyses import linguistics, ridge, roles, spectrum, structure, subspaces
 from pe_jax.evaluation.analyses.samples import Sample
-from pe_jax.models.masked import MaskedModel
+from pe_jax.models.heads.masked import MaskedModel
 from tests.evaluation.test_analyses import built
 
 SAMPLE = Sample(np.random.default_rng(0).choice(list(b"abcdefg."), (30, 32)), np.arange(30))

@@ -3,7 +3,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from pe_jax.data.dataset import Split
+from pe_jax.data.prepared.dataset import Split
 from pe_jax.errors import UserError
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import frequencies, samples

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pe_jax.data.dataset import Split
+from pe_jax.data.prepared.dataset import Split
 from pe_jax.errors import UserError
-from pe_jax.evaluation import length, perplexity, statistics
+from pe_jax.evaluation import statistics
+from pe_jax.evaluation.measures import length, perplexity
 from tests import toys
 
 

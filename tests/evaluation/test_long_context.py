@@ -10,8 +10,9 @@ import pytest
 import pe_jax as pe
 from pe_jax.data.benchmarks import ruler
 from pe_jax.data.tokenizers import Bytes
-from pe_jax.evaluation import completion, longppl, plots
+from pe_jax.evaluation import completion, plots
 from pe_jax.evaluation.benchmarks.ruler import TASKS, Ruler, evaluate, plot
+from pe_jax.evaluation.measures import longppl
 from tests import toys
 from tests.evaluation.test_rows import toy_models
 

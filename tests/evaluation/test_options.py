@@ -7,8 +7,9 @@ import pytest
 
 import pe_jax as pe
 from pe_jax import evaluation
-from pe_jax.evaluation import EVALUATIONS, retrieval
-from pe_jax.evaluation.length import Length
+from pe_jax.evaluation import EVALUATIONS
+from pe_jax.evaluation.measures import retrieval
+from pe_jax.evaluation.measures.length import Length
 from pe_jax.tasks import needles
 from tests.evaluation.test_rows import toy_models
 

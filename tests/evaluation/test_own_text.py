@@ -12,9 +12,9 @@ from scipy import special
 
 import pe_jax as pe
 from pe_jax.cli import main
-from pe_jax.data import chorales, fasta, midi, music
+from pe_jax.data.readers import chorales, fasta, midi, music
 from pe_jax.data.tokenizers import Bytes
-from pe_jax.evaluation import maps
+from pe_jax.evaluation.show import maps
 from pe_jax.models import capture
 from pe_jax.runs import Trained, sources
 from tests import oracle, toys

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from pe_jax.evaluation import classification, packing, scoring
-from pe_jax.models.classifier import Classifier
+from pe_jax.evaluation import packing, scoring
+from pe_jax.evaluation.measures import classification
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.heads.classifier import Classifier
 from tests import toys
 
 TOKENS = np.ones((2, 16), np.int32)

@@ -10,7 +10,7 @@ import pe_jax as pe
 from pe_jax import storage
 from pe_jax.cli import main
 from pe_jax.evaluation import plots
-from pe_jax.evaluation.length import Length
+from pe_jax.evaluation.measures.length import Length
 from pe_jax.runs import run
 from tests import processes
 from tests.evaluation.test_rows import Toy, toy_models

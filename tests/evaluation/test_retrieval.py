@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pe_jax.data.tokenizers import Bytes
-from pe_jax.evaluation import retrieval
+from pe_jax.evaluation.measures import retrieval
 from pe_jax.tasks.needles import KINDS
 from tests import toys
 

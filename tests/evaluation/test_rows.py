@@ -16,12 +16,12 @@ import pytest
 
 import pe_jax as pe
 from pe_jax.cli import main
-from pe_jax.data.dataset import Split
+from pe_jax.data.prepared.dataset import Split
 from pe_jax.data.tokenizers import Bytes
 from pe_jax.evaluation import EVALUATIONS
-from pe_jax.models.classifier import Classifier
+from pe_jax.models.heads.classifier import Classifier
+from pe_jax.models.heads.translator import Translator
 from pe_jax.models.language import LanguageModel
-from pe_jax.models.translator import Translator
 from pe_jax.runs import sources
 from tests import toys
 from tests.data import test_benchmarks as samples

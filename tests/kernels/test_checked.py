@@ -8,9 +8,10 @@ import pytest
 
 import pe_jax as pe
 from pe_jax.encodings import ENCODINGS, EXTENSIONS
-from pe_jax.kernels import dispatch, parity, preflight, reference
+from pe_jax.kernels import dispatch, reference
+from pe_jax.kernels.checks import parity, preflight
+from pe_jax.models.heads.tagged import TaggedDecoder
 from pe_jax.models.language import LanguageModel
-from pe_jax.models.tagged import TaggedDecoder
 from pe_jax.runs import Trained, sources
 from tests import toys
 from tests.evaluation.test_rows import Toy

@@ -12,8 +12,9 @@ import pytest
 import pe_jax as pe
 from pe_jax.encodings import ENCODINGS
 from pe_jax.encodings.parse import parse
-from pe_jax.kernels import arguments, compat, cudnn, dispatch, gpu, parity
-from pe_jax.kernels.parity import Case
+from pe_jax.kernels import arguments, compat, cudnn, dispatch, gpu
+from pe_jax.kernels.checks import parity
+from pe_jax.kernels.checks.parity import Case
 from tests import oracle_axes
 from tests.encodings import axial
 from tests.kernels import cudnn_card

@@ -8,8 +8,9 @@ import pytest
 
 import pe_jax as pe
 from pe_jax.errors import UserError
-from pe_jax.kernels import arguments, chips, dispatch, gpu, parity, preflight
-from pe_jax.kernels.parity import Case
+from pe_jax.kernels import arguments, chips, dispatch, gpu
+from pe_jax.kernels.checks import parity, preflight
+from pe_jax.kernels.checks.parity import Case
 from tests.kernels import cudnn_card
 
 SMALL = Case(length=5, batch=1, heads=2, kv_heads=1, head_dim=128, dtype="bfloat16")

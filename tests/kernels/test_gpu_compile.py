@@ -10,10 +10,11 @@ import pytest
 import pe_jax as pe
 from benchmarks import gpu_kernels, gpu_listing
 from pe_jax.errors import UserError
-from pe_jax.kernels import chips, dispatch, parity
+from pe_jax.kernels import chips, dispatch
+from pe_jax.kernels.checks import parity
+from pe_jax.kernels.checks.parity import Case
 from pe_jax.kernels.gpu import cards
 from pe_jax.kernels.gpu.common import pairwise
-from pe_jax.kernels.parity import Case
 from tests.kernels.compilers import require_compilers
 
 pytestmark = pytest.mark.compiler

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pe_jax as pe
-from pe_jax.kernels import parity
+from pe_jax.kernels.checks import parity
 from tests.kernels.compilers import require_compilers
 from tests.kernels.ptx import card, memory, threads
 from tests.kernels.ptx.program import Fault, Race

@@ -3,7 +3,7 @@
 import numpy as np
 
 import pe_jax as pe
-from pe_jax.kernels import parity
+from pe_jax.kernels.checks import parity
 
 
 def test_no_parameter_is_left_at_zero_and_padding_holds_junk():

@@ -10,7 +10,8 @@ import pytest
 import pe_jax as pe
 from pe_jax.encodings import AXIAL_ENCODINGS, ENCODINGS
 from pe_jax.encodings.nope import in_attention
-from pe_jax.kernels import arguments, support
+from pe_jax.kernels import arguments
+from pe_jax.kernels.checks import support
 from tests.processes import ROOT
 
 PAGE = ROOT / "docs/guides/attention.md"

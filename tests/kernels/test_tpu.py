@@ -14,8 +14,9 @@ from pe_jax.encodings import ENCODINGS
 from pe_jax.encodings.base import Encoding, Prepared
 from pe_jax.encodings.compose import Compose
 from pe_jax.errors import UserError
-from pe_jax.kernels import arguments, parity, tpu
-from pe_jax.kernels.parity import Case
+from pe_jax.kernels import arguments, tpu
+from pe_jax.kernels.checks import parity
+from pe_jax.kernels.checks.parity import Case
 from pe_jax.kernels.tpu import plan
 from tests.kernels import mixes, transforms
 

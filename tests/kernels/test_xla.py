@@ -8,9 +8,10 @@ import pytest
 import pe_jax as pe
 from pe_jax.encodings import ENCODINGS
 from pe_jax.encodings.parse import parse
-from pe_jax.kernels import arguments, masks, parity
+from pe_jax.kernels import arguments, masks
 from pe_jax.kernels.call import Reach
-from pe_jax.kernels.parity import Case
+from pe_jax.kernels.checks import parity
+from pe_jax.kernels.checks.parity import Case
 from pe_jax.kernels.xla import tiling
 
 BLOCK = 256

@@ -9,9 +9,9 @@ import pytest
 
 import pe_jax as pe
 from pe_jax.errors import UserError
-from pe_jax.models import families
 from pe_jax.models.generation import generate
-from pe_jax.models.public import PublicModel
+from pe_jax.models.hf import families
+from pe_jax.models.hf.public import PublicModel
 from tests import hugging_face, toys
 from tests.hugging_face import CONFIGS, TOKENS, load, their_logits, theirs
 

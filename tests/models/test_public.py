@@ -15,7 +15,7 @@ from pe_jax.errors import UserError
 from pe_jax.evaluation import scoring
 from pe_jax.models import weights
 from pe_jax.models.generation import generate
-from pe_jax.models.public import PublicModel
+from pe_jax.models.hf.public import PublicModel
 from pe_jax.runs import sources
 from pe_jax.training import warm_start
 from pe_jax.training.loop import Trainer
@@ -87,7 +87,8 @@ def test_a_run_in_bfloat16_keeps_its_phases_and_is_named_apart(tmp_path):
 
 LOADING = """
 import sys, jax
-from pe_jax.models import public, sharding
+from pe_jax.models.hf import public
+from pe_jax.models import sharding
 def peak():
     return 1024 * int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 whole, mesh = public.PublicModel(sys.argv[1], "bfloat16"), sharding.make_mesh(sharding.MeshConfig(fsdp=2, tensor=2))

@@ -9,7 +9,7 @@ import pytest
 import pe_jax as pe
 from pe_jax.config import loading
 from pe_jax.errors import UserError
-from pe_jax.models.classifier import Classifier
+from pe_jax.models.heads.classifier import Classifier
 from pe_jax.models.token_info import TokenInfo
 from pe_jax.models.transformer import Transformer
 from tests import hugging_face

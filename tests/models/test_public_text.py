@@ -11,7 +11,7 @@ from pe_jax import runs
 from pe_jax.data import tokenizers
 from pe_jax.errors import UserError
 from pe_jax.evaluation.completion import complete
-from pe_jax.models.public import PublicModel
+from pe_jax.models.hf.public import PublicModel
 from pe_jax.runs import sources
 
 safetensors, library = pytest.importorskip("safetensors.numpy"), pytest.importorskip("tokenizers")

@@ -11,7 +11,7 @@ from PIL import Image
 import pe_jax as pe
 from pe_jax.data import dna, hub, images, tokenizers
 from pe_jax.data.tokenizers import Bytes, SentencePiece, Symbols, classes, published
-from pe_jax.models import families
+from pe_jax.models.hf import families
 from pe_jax.runs import Trained, processors, sources
 from tests import hugging_face, toys
 from tests.runs.test_export import Toy

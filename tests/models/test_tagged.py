@@ -6,15 +6,16 @@ import pytest
 from scipy import special
 
 import pe_jax as pe
-from pe_jax.data import parsers, per_token
-from pe_jax.data.tagging import Tagger
+from pe_jax.data import per_token
+from pe_jax.data.prepared.tagging import Tagger
+from pe_jax.data.readers import parsers
 from pe_jax.data.tokenizers import Bytes
 from pe_jax.encodings import rope
 from pe_jax.encodings.parse import parse
 from pe_jax.errors import UserError
 from pe_jax.evaluation import scoring
 from pe_jax.models import capture, generation
-from pe_jax.models.tagged import TaggedDecoder
+from pe_jax.models.heads.tagged import TaggedDecoder
 from tests import oracle, toys
 from tests.data.test_tagging import treebank
 

@@ -13,7 +13,7 @@ from pe_jax.config import loading
 from pe_jax.data import per_token
 from pe_jax.encodings import ENCODINGS
 from pe_jax.errors import UserError
-from pe_jax.kernels import parity
+from pe_jax.kernels.checks import parity
 from pe_jax.models import sharding, weights
 from pe_jax.models.sharding import MeshConfig
 from pe_jax.training import counts, hlo

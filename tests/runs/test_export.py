@@ -128,7 +128,7 @@ def test_an_export_onto_a_full_disk_says_so_and_can_be_tried_again(tmp_path):
 @pytest.mark.parametrize("options", [MODELS[-2][1], MODELS[-1][1]], ids=["pope+nope", "pope+alibi+rope"])
 def test_in_our_modelling_file_a_document_gives_the_same_wherever_it_stands(tmp_path, options):
     torch = pytest.importorskip("torch")
-    from pe_jax.models.families.modeling_pe_jax import PeJaxForCausalLM
+    from pe_jax.models.hf.families.modeling_pe_jax import PeJaxForCausalLM
 
     theirs = PeJaxForCausalLM.from_pretrained(exported(tmp_path, toys.model(**options))).requires_grad_(False)
     document, arrangements = TOKENS[0, : rows.LENGTH], rows.PADDED + rows.PACKED + rows.INTERRUPTED

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pe_jax.errors import UserError
-from pe_jax.evaluation import ranks
+from pe_jax.evaluation.measures import ranks
 from tests import toys
 
 

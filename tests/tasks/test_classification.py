@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pe_jax.data import labelled
+from pe_jax.data.readers import labelled
 from pe_jax.errors import UserError
-from pe_jax.evaluation.classification import METRICS
+from pe_jax.evaluation.measures.classification import METRICS
 from pe_jax.models.config import ModelConfig
 from tests import toys
 

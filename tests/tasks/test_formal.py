@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from pe_jax.cli import main
-from pe_jax.evaluation import scoring, theorem
+from pe_jax.evaluation import scoring
+from pe_jax.evaluation.measures import theorem
 from pe_jax.models.config import ModelConfig
 from tests import toys
 

@@ -6,7 +6,9 @@ import tracemalloc
 
 import pytest
 
-from pe_jax.data import fasta, splits, text
+from pe_jax.data import text
+from pe_jax.data.prepared import splits
+from pe_jax.data.readers import fasta
 from pe_jax.errors import UserError
 from tests import toys
 

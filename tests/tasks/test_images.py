@@ -16,7 +16,7 @@ from pe_jax.cli import main
 from pe_jax.data import images
 from pe_jax.models import weights
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.vision import ImageClassifier
+from pe_jax.models.heads.vision import ImageClassifier
 from pe_jax.tasks import compass
 from tests import toys
 

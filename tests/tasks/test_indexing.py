@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from pe_jax.errors import UserError
-from pe_jax.evaluation import accuracy
 from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.evaluation.measures import accuracy
 from pe_jax.models.config import ModelConfig
 from tests import toys
 

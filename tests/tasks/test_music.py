@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import symusic
 
-from pe_jax.data import midi
+from pe_jax.data.readers import midi
 from pe_jax.errors import UserError
 from tests import toys
 

@@ -9,8 +9,8 @@ from scipy import special
 import pe_jax as pe
 from pe_jax.data.config import DataConfig
 from pe_jax.errors import UserError
-from pe_jax.evaluation import loss
 from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.evaluation.measures import loss
 from pe_jax.models.config import ModelConfig
 from pe_jax.tasks import own
 

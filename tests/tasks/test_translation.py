@@ -11,14 +11,15 @@ from scipy import special
 
 from pe_jax.cli import main
 from pe_jax.config import loading
-from pe_jax.data import aligned
-from pe_jax.data.dataset import Split
+from pe_jax.data.prepared.dataset import Split
+from pe_jax.data.readers import aligned
 from pe_jax.data.tokenizers import Bytes
 from pe_jax.errors import UserError
-from pe_jax.evaluation import translation
-from pe_jax.models import beam, weights
+from pe_jax.evaluation.measures import translation
+from pe_jax.models import weights
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.translator import Translator
+from pe_jax.models.decoding import beam
+from pe_jax.models.heads.translator import Translator
 from pe_jax.tasks.translation import references as written
 from pe_jax.training.loop import Trainer
 from tests import toys

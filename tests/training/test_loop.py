@@ -9,7 +9,8 @@ import pytest
 
 from pe_jax import storage
 from pe_jax.cli import main
-from pe_jax.kernels import dispatch, parity, preflight, reference
+from pe_jax.kernels import dispatch, reference
+from pe_jax.kernels.checks import parity, preflight
 from pe_jax.runs import checkpoints, lock
 from tests import processes
 

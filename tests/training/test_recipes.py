@@ -12,9 +12,9 @@ import pytest
 
 from pe_jax.cli import main
 from pe_jax.config import loading
-from pe_jax.data import cache, mixture
+from pe_jax.data.prepared import cache, mixture
 from pe_jax.errors import UserError
-from pe_jax.kernels import preflight
+from pe_jax.kernels.checks import preflight
 from pe_jax.models import sharding
 from pe_jax.runs import checkpoints, sources
 from pe_jax.training import batches, loop, planning, stages

@@ -10,7 +10,7 @@ from pe_jax.data import per_token
 from pe_jax.errors import UserError
 from pe_jax.models import weights
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.tagged import TaggedDecoder
+from pe_jax.models.heads.tagged import TaggedDecoder
 from pe_jax.runs import sources
 from pe_jax.training import warm_start
 from pe_jax.training.loop import Trainer

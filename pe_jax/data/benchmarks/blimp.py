@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pe_jax.data import records
+from pe_jax.data.readers import records
 from pe_jax.errors import require
 
 

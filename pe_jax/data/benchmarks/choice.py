@@ -10,8 +10,9 @@ from typing import NamedTuple
 from etils import epath
 
 from pe_jax import storage
-from pe_jax.data import records, text
-from pe_jax.data.records import Record
+from pe_jax.data import text
+from pe_jax.data.readers import records
+from pe_jax.data.readers.records import Record
 from pe_jax.errors import UserError, require
 
 _BLANK = "XXXXX"  # where CBT's missing word was

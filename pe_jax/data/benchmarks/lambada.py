@@ -1,6 +1,7 @@
 """LAMBADA: passages whose last word takes the whole passage to guess (Paperno et al. 2016)."""
 
-from pe_jax.data import records, text
+from pe_jax.data import text
+from pe_jax.data.readers import records
 from pe_jax.errors import require
 
 

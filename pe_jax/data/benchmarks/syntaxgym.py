@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from etils import epath
 
-from pe_jax.data import records, text
+from pe_jax.data import text
 from pe_jax.data.benchmarks import formulas
-from pe_jax.data.records import Record
+from pe_jax.data.readers import records
+from pe_jax.data.readers.records import Record
 from pe_jax.errors import UserError, require
 
 Regions = dict[int, str]  # by number. Each has the space before it, so that they join into the sentence.

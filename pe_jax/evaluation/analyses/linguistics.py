@@ -20,14 +20,14 @@ from pe_jax.evaluation.report.tables import Metric, Summary
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
-    from pe_jax.data.phenomena import Phenomena
+    from pe_jax.data.readers.phenomena import Phenomena
     from pe_jax.data.tokenizers import Tokenizer
     from pe_jax.evaluation.loaded import LoadedModel
 
 with epy.lazy_imports():
     import numpy as np
 
-    from pe_jax.data import phenomena as readers
+    from pe_jax.data.readers import phenomena as readers
     from pe_jax.evaluation import packing, statistics
     from pe_jax.evaluation.analyses import ridge
 

@@ -17,7 +17,7 @@ from pe_jax.evaluation.base import Job, ModelSource, Progress, Rows, digest, no_
 if TYPE_CHECKING:
     from jaxtyping import Bool, Int
 
-    from pe_jax.data.dataset import Split
+    from pe_jax.data.prepared.dataset import Split
     from pe_jax.evaluation.loaded import LoadedModel
     from pe_jax.models.capture import Captured
 

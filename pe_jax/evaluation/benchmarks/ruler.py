@@ -15,7 +15,7 @@ from etils import epy
 from pe_jax.errors import UserError, require
 from pe_jax.evaluation import base, options
 from pe_jax.evaluation.base import Job, ModelSource, Progress, Rows, View, digest, no_progress
-from pe_jax.evaluation.length import choose_lengths
+from pe_jax.evaluation.measures.length import choose_lengths
 from pe_jax.evaluation.report.tables import Metric, Summary
 
 if TYPE_CHECKING:

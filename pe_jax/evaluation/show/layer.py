@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from pe_jax.encodings.base import Layer, apply_input
 from pe_jax.errors import require
-from pe_jax.kernels import arguments, reference, regions, support
+from pe_jax.kernels import arguments, reference, regions
+from pe_jax.kernels.checks import support
 from pe_jax.models import capture
 from pe_jax.models.blocks import SelfAttention
 from pe_jax.models.cache import LayerCache

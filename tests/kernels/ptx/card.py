@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from benchmarks import gpu_listing
-from pe_jax.kernels import chips, compat, parity
+from pe_jax.kernels import chips, compat
+from pe_jax.kernels.checks import parity
 from pe_jax.kernels.gpu import cards
 from tests.kernels.ptx import program, threads
 from tests.kernels.ptx.memory import Counts

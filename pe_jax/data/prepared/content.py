@@ -1,0 +1,98 @@
+"""What counts as a document's content, for each kind of data. `prints` does the rest."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from pe_jax.data import dna
+from pe_jax.data.prepared import prints
+from pe_jax.data.prepared.prints import Batch, Prints
+from pe_jax.data.tokenizers import Tokenizer, Tokens
+
+Sized = tuple[Prints, np.ndarray]  # beside each document's size
+
+STREAMED = "text", "genome"  # the kinds of prepared set that need not fit in memory
+
+_LONGEST_PHRASE = 100  # words
+_AT_ONCE = 1 << 16  # tokens
+_COMPLEMENTS = bytes.maketrans(b"ACGT", b"TGCA")
+_NOT_BASES = bytes(set(range(256)) - set(dna.BASES.encode()))
+
+
+def scan_texts(documents: Iterable[Iterable[str]]) -> Iterator[Batch]:
+    """A passage is 64 bytes that are not white space: some fourteen words of English."""
+    return prints.scan((map(prints.letters, document) for document in documents), 64)
+
+
+def of_texts(documents: Iterable[Iterable[str]]) -> Sized:
+    return prints.collect(scan_texts(documents))
+
+
+def of_pairs(pairs: Iterable[Sequence[str]]) -> Sized:
+    """Only the whole pair counts, since a premise has several hypotheses and a sentence several translations."""
+    return prints.of(([b"\t".join(map(prints.letters, pair))] for pair in pairs), 0)
+
+
+def of_items(items: Sequence[Sequence[str]], phrased: int | None = None) -> Sized:
+    """Labelled pairs, or texts. One of the first `phrased` texts also holds each other that is a run of its words."""
+    if len(items[0]) > 1:
+        return of_pairs(items)
+    found, sizes = of_texts(items)
+    return found.adding(prints.PHRASE, _phrases([text for (text,) in items], phrased)), sizes
+
+
+def scan_bases(sequences: Iterable[Iterable[bytes]]) -> Iterator[Batch]:
+    """A passage is 32 bases, of either strand."""
+    known = ((piece.upper().translate(None, _NOT_BASES) for piece in own) for own in sequences)
+    return prints.scan(known, 32, _COMPLEMENTS)
+
+
+def of_music(kind: str, pieces: Iterable[Tokens], tokenizer: Tokenizer) -> Sized:
+    """A passage is 32 steps of a chorale, or the pitches of 32 notes of a performance."""
+    if kind == "jsb":
+        return prints.of(([piece.astype(np.uint8).tobytes()] for piece in pieces), 128)
+    is_pitch = np.array([tokenizer.decode([n]).startswith("Pitch_") for n in range(tokenizer.vocab_size)])
+    return prints.of(([piece[is_pitch[piece]].astype(np.uint8).tobytes()] for piece in pieces), 32)
+
+
+def scan_records(kind: str, records: Iterable[Tokens], tokenizer: Tokenizer) -> Iterator[Batch]:
+    """From the tokens of a prepared set of one of the `STREAMED` kinds."""
+    texts = (_decoded(record, tokenizer) for record in records)
+    return scan_texts(texts) if kind == "text" else scan_bases(map(str.encode, text) for text in texts)
+
+
+def of_records(kind: str, records: Iterable[Tokens], tokenizer: Tokenizer) -> Prints | None:
+    """From the tokens of a prepared set of another kind. Made-up problems have none: a hash keeps those apart."""
+
+    def texts(record: Tokens) -> list[str]:
+        parts = np.split(record, np.flatnonzero(record == tokenizer.separator)[1:])
+        return ["".join(_decoded(part, tokenizer)) for part in parts]
+
+    match kind.partition(" ")[0]:
+        case "items":
+            return of_items(list(map(texts, records)))[0]
+        case "pairs":
+            sides = ("".join(_decoded(record, tokenizer)) for record in records)
+            return of_pairs(zip(sides, sides, strict=True))[0]
+        case "jsb" | "midi":
+            return of_music(kind, (record[1:] for record in records), tokenizer)[0]
+    return None
+
+
+def _decoded(record: Tokens, tokenizer: Tokenizer) -> Iterator[str]:
+    return (tokenizer.decode(record[n : n + _AT_ONCE].tolist()) for n in range(1, len(record), _AT_ONCE))
+
+
+def _phrases(texts: Sequence[str], phrased: int | None) -> Iterator[tuple[int, int]]:
+    """The number of a text, beside the name of each other text that is a run of its words."""
+    rows = [list(map(prints.letters, text.split())) for text in texts]
+    names = {b"".join(row): prints.name(b"".join(row)) for row in rows if len(row) <= _LONGEST_PHRASE}
+    beginnings = {hash(x) for row in rows if len(row) <= _LONGEST_PHRASE for x in itertools.accumulate(row)}
+    for number, row in enumerate(rows[:phrased]):
+        for start in range(len(row)):
+            for run in itertools.accumulate(row[start : start + _LONGEST_PHRASE]):
+                if hash(run) not in beginnings:
+                    break
+                if run in names:
+                    yield number, names[run]

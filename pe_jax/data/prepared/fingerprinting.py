@@ -1,0 +1,68 @@
+"""The files in which a prepared set keeps its fingerprints, and how they are made from its tokens."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from etils import epath
+
+from pe_jax.data.prepared import content
+from pe_jax.data.prepared.prints import Hashes, Prints
+from pe_jax.data.prepared.spool import Spool
+from pe_jax.data.tokenizers import Tokenizer, Tokens
+
+_BLOCK = 1 << 23  # bytes of hashes that are read at once
+
+
+def save(folder: Path, prints: Mapping[str, Prints]) -> list[str]:
+    """Writes the fingerprints of each split, and returns the names of the files."""
+    names = []
+    for split, split_prints in prints.items():
+        names.append(f"{split}.prints")
+        (folder / names[-1]).write_bytes(bytes(split_prints))
+        if split_prints.stored:
+            names.append(f"{split}.hashes")
+            with (folder / names[-1]).open("wb") as file:
+                file.writelines(block.astype("<u8").tobytes() for block in split_prints.hashes())
+    return names
+
+
+def load(folder: Path, split: str) -> Prints | None:
+    """The fingerprints that `save` wrote for a split, if it wrote any."""
+    path, hashes = folder / f"{split}.prints", folder / f"{split}.hashes"
+    if not path.exists():
+        return None
+
+    def stored() -> Iterator[Hashes]:
+        with hashes.open("rb") as file:
+            while block := file.read(_BLOCK):
+                yield np.frombuffer(block, "<u8")
+
+    return dataclasses.replace(Prints.read(epath.Path(path)), stored=stored if hashes.exists() else None)
+
+
+def of_tokens(
+    splits: Mapping[str, Iterable[Tokens]], kind: str, tokenizer: Tokenizer, scratch: Path
+) -> dict[str, Prints]:
+    """The fingerprints of each split's records, in a set of this kind. Made-up problems have none."""
+    if kind in content.STREAMED:
+        spool = Spool(scratch)
+        counts = [spool.add(content.scan_records(kind, records, tokenizer)) for records in splits.values()]
+        owners = np.repeat(list(splits), counts)
+        return {
+            name: (spool.summarise if name == "train" else spool.gather)(owners == name) for name in splits
+        }
+
+    # The splits are read together, since a text of one may be a phrase in another's.
+    records = {name: list(split) for name, split in splits.items()}
+    prints = (
+        content.of_records(kind, (x for split in records.values() for x in split), tokenizer)
+        if splits
+        else None
+    )
+    if prints is None:
+        return {}
+    sizes = np.array(list(map(len, records.values())))
+    owners = np.repeat(list(splits), sizes * len(prints) // sizes.sum())
+    return {name: prints[owners == name] for name in splits}

@@ -1,0 +1,166 @@
+"""Several corpora as one set. Each is prepared on its own, so other weights or company tokenise nothing again."""
+
+import copy
+import dataclasses
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from pe_jax import storage
+from pe_jax.data import prepare, tokenizers
+from pe_jax.data.config import DataConfig
+from pe_jax.data.prepare import Corpus
+from pe_jax.data.prepared import cache, views
+from pe_jax.data.prepared.dataset import Dataset, Split
+from pe_jax.data.prepared.prints import Prints
+from pe_jax.data.tokenizers import SentencePiece, Tokenizer
+from pe_jax.errors import require
+
+
+class Mixture(Dataset):
+    """Its splits are those of its `parts`, end to end. Nothing that one part trains on is held out in another."""
+
+    def __init__(self, parts: Mapping[str, Dataset]) -> None:
+        (name, first), *others = parts.items()
+        for other, part in others:
+            require(part.tokenizer == first.tokenizer, f"{name} and {other} have different tokenizers")
+            require(_tags(part) == _tags(first), f"{name} and {other} are not parsed alike")
+        self.folder, self.inherited = None, None  # type: ignore[assignment]
+        self.tokenizer, self.syntax = first.tokenizer, first.syntax
+        self.manifest = {"columns": first.manifest["columns"]}
+        self.unscored = next((part.unscored for part in parts.values() if part.unscored), None)
+        self.hash = hashlib.sha256("".join(part.hash for part in parts.values()).encode()).hexdigest()
+        trained = {name: own for name, part in parts.items() if (own := part.splits["train"].prints())}
+        self._join(
+            {
+                name: part.unseen(
+                    Prints.joined([own for other, own in trained.items() if other != name]),
+                    "the rest of the mixture",
+                    name=f" of {name}",
+                )
+                for name, part in parts.items()
+            }
+        )
+
+    @property
+    def rules(self) -> int:
+        return max(part.rules for part in self.parts.values())
+
+    @property
+    def is_separated(self) -> bool:
+        return True
+
+    @property
+    def prepared(self) -> Any:
+        return {name: part.prepared for name, part in self.parts.items()}
+
+    def unseen(self, trained: Prints, model: str, name: str = "") -> Dataset:
+        found = copy.copy(self)
+        found._join({own: x.unseen(trained, model, f" of {own}") for own, x in self.parts.items()})
+        return found
+
+    def _join(self, parts: dict[str, Dataset]) -> None:
+        self.parts, names = parts, dict.fromkeys(name for part in parts.values() for name in part.splits)
+        self.splits = {
+            name: _Chained([part.splits[name] for part in parts.values() if name in part.splits])
+            for name in names
+        }
+
+
+class _Chained(Split):
+    def __init__(self, parts: Sequence[Split]) -> None:
+        self._parts, self.written = parts, None
+        columns: Any = {
+            name: views.Chain([part.columns[name] for part in parts]) for name in parts[0].columns
+        }
+        self.columns = columns
+        self.prints = lambda: Prints.joined([own for part in parts if (own := part.prints())])
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:  # type: ignore[override]
+        starts = np.cumsum([0, *(len(part.tokens) for part in self._parts)])
+        shifted = (part.offsets[:-1] + start for part, start in zip(self._parts, starts, strict=False))
+        return np.concatenate([*shifted, starts[-1:]])
+
+
+def prepared(config: DataConfig) -> Dataset:
+    """The text at `data.path`, be it one corpus or several. A key applies to each corpus that has a use for it."""
+    if not isinstance(config.path, tuple):
+        return prepare.prepare(config)
+    own = {
+        name: dataclasses.replace(config, path=path, weights=None)
+        for name, path in zip(names(config.path), config.path, strict=True)
+    }
+    ready = {
+        name: prepare.opened(DataConfig(x.path, tags=x.tags, cache_dir=x.cache_dir), "text")
+        for name, x in own.items()
+        if prepare.is_prepared(x.corpus)
+    }
+    raw = {name: Corpus(x) for name, x in own.items() if name not in ready}
+    for key in ("hold_out_every", "text_field", "parser"):
+        is_as_made = any(part.origin[key] == getattr(config, key) for part in ready.values())
+        is_as_made |= key == "parser" and any(
+            x.syntax and x.syntax[key] == config.parser for x in ready.values()
+        )
+        if not is_as_made and all(key in corpus.unused for corpus in raw.values()):
+            config.require_unset("no corpus of the mixture has a use for it", key)
+
+    tokenizer = _tokenizer(config, ready, list(raw.values()))
+    prepare.check_vocab_size(config, tokenizer)
+    for name, part in ready.items():
+        require(part.tokenizer == tokenizer, f"{own[name].path} was prepared with another tokenizer")
+    made = {name: corpus.prepared(tokenizer.content, lambda: tokenizer) for name, corpus in raw.items()}
+    return Mixture({name: (ready | made)[name] for name in own})
+
+
+def reopened(places: str | Mapping[str, str]) -> Dataset:
+    """The set whose `prepared` this was."""
+    if isinstance(places, str):
+        return Dataset(storage.path(places))
+    return Mixture({name: reopened(place).without_copies() for name, place in places.items()})
+
+
+def names(paths: Sequence[str]) -> list[str]:
+    """What each corpus is called in metrics and results: as much of the end of its path as tells them apart.
+
+    >>> names(["/data/web/*.jsonl", "/data/books/", "/a/en/train.bin", "/a/de/train.bin"])
+    ['web', 'books', 'en/train.bin', 'de/train.bin']
+    """
+    whole = [PurePosixPath(os.path.normpath(storage.absolute(path) or "")).parts[1:] for path in paths]
+    require(len(set(whole)) == len(whole), "data.path lists a corpus twice")
+    fixed = [parts[: max(_fixed_depth(parts), 1)] for parts in whole]
+    parts = [short if fixed.count(short) == 1 else long for short, long in zip(fixed, whole, strict=True)]
+
+    def name(own: tuple[str, ...]) -> str:
+        depths = (n for n in range(1, len(own)) if sum(other[-n:] == own[-n:] for other in parts) == 1)
+        return "/".join(own[-next(depths, len(own)) :])
+
+    return list(map(name, parts))
+
+
+def _fixed_depth(parts: Sequence[str]) -> int:
+    return next((depth for depth, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
+
+
+def _tags(part: Dataset) -> object:
+    return part.syntax and (part.syntax["identity"], part.syntax["tags"])
+
+
+def _tokenizer(config: DataConfig, ready: Mapping[str, Dataset], raw: Sequence[Corpus]) -> Tokenizer:
+    """One that is learned has the same amount of each corpus, where they have that much, whatever the weights."""
+    if config.tokenizer != DataConfig.tokenizer:
+        return tokenizers.supplied(config.tokenizer)
+    if ready:
+        return next(iter(ready.values())).tokenizer
+    size, recipe = prepare.vocab_size(config), [corpus.recipe(None) for corpus in raw]
+    folder = cache.place(config.cache_dir, [file for each in raw for file, _ in each.files], (size, recipe))
+    if not (folder / SentencePiece.filename).exists():
+        texts = [text for corpus in raw for text in corpus.sample(1 / len(raw))]
+        SentencePiece.train(texts, size).save(folder)
+    return tokenizers.stored(folder)

@@ -1,0 +1,85 @@
+"""The loss and the scores of a user's own task, on its held-out arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from etils import epy
+
+from pe_jax.errors import require
+from pe_jax.evaluation import base
+from pe_jax.evaluation.base import Job, ModelSource, Progress, Rows, View, digest, no_progress
+from pe_jax.evaluation.measures import classification
+from pe_jax.evaluation.report.tables import Metric, Summary
+
+if TYPE_CHECKING:
+    from pe_jax.tasks.own import Bound
+
+with epy.lazy_imports():
+    import jax
+    import numpy as np
+
+    from pe_jax.kernels import sharded
+    from pe_jax.models import precision, sharding
+    from pe_jax.models.heads import token_classifier
+
+_TOKENS_AT_ONCE = 4096  # for each shard of the batch
+
+
+def evaluate(loaded: Any, task: Bound, progress: Progress = no_progress) -> Rows:
+    """One row for each held-out split and measure. Every example counts once, at the length that it has."""
+    rows, lengths = [], _lengths(task)
+    for done, (split, length) in enumerate(lengths.items(), 1):
+        count, model, parts = task.size(split), loaded.model.at_length(length), []
+        size = sharding.ways(*sharded.BATCH) * min(max(_TOKENS_AT_ONCE // length, 1), count)
+        for start in range(0, count, size):
+            examples = [task.example(split, index % count) for index in range(start, start + size)]
+            batch = {name: np.stack([example[name] for example in examples]) for name in examples[0]}
+            parts.append(jax.device_get(jax.jit(_measures, static_argnums=0)(task, model, batch)))
+        sums, weight = jax.tree.map(lambda *x, n=count: np.concatenate(x)[:n].sum(dtype=np.float64), *parts)
+        require(weight > 0, f"the weights of the {split} split sum to {weight:g}")
+        about = {"run": loaded.name, "split": split, "length": length, "examples": count}
+        rows += [about | {"metric": name, "score": float(total / weight)} for name, total in sums.items()]
+        progress(done / len(lengths))
+    return rows
+
+
+def _lengths(task: Bound) -> dict[str, int]:
+    return {split: len(task.example(split, 0)["tokens"]) for split in task.dataset.splits if split != "train"}
+
+
+def _measures(task: Bound, model: Any, batch: dict[str, Any]) -> Any:
+    with precision.full(model):
+        return jax.tree.map(lambda x: sharding.constrain(x, "everywhere"), task.measures(model, batch))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loss(base.ScaledModelEvaluation):
+    """A run of your own pe.Task on its held-out splits: its loss, and any scores that it defines."""
+
+    view = View(
+        {"run": "", "split": "", "length": ",", "metric": "", "score": ".4f", "examples": ","},
+        classification.plot,
+        Summary(("split", "metric"), (Metric("score"),), title="Held-out examples"),
+    )
+
+    def plan(self, runs: base.Runs) -> Iterator[Job]:
+        return self.jobs(runs.models(token_classifier.TokenClassifier))
+
+    def jobs(self, models: Sequence[ModelSource]) -> Iterator[Job]:
+        for source in models:
+            task, model = source.task(), source.abstract_model()
+            for split, length in (lengths := _lengths(task)).items():
+                model.at_length(length).body.check_length(length)
+                batch = {
+                    name: x[None].repeat(sharding.ways(*sharded.BATCH), 0)
+                    for name, x in task.example(split, 0).items()
+                }
+                jax.eval_shape(task.measures, model.at_length(length), batch)
+            scored = [task.dataset.splits[split].columns["rows"] for split in lengths]
+            yield Job(source, digest(task.dataset.hash, scored), functools.partial(evaluate, task=task))
+
+    scalars = staticmethod(classification.Classification.scalars)

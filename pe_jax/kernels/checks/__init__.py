@@ -1,0 +1,1 @@
+"""Checks of encodings and of implementations: the contract, parity with the reference, and what each supports."""

@@ -1,0 +1,1 @@
+"""The heads that tasks other than language modelling put on a transformer."""
