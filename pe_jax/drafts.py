@@ -6,7 +6,6 @@ the next writer in the same folder removes those that nobody holds.
 
 import contextlib
 import fcntl
-import hashlib
 import json
 import os
 import shutil
@@ -17,8 +16,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from pe_jax.digests import sha256
+
 _PREFIX = ".pe-jax-draft-"
-_THIS_HOST = _PREFIX + hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
+_THIS_HOST = _PREFIX + sha256(socket.gethostname(), 8)
 _FOLDER_SUFFIX = ".files"
 _DAY = 24 * 60 * 60
 

@@ -5,7 +5,6 @@ and lets signals through.
 """
 
 import contextlib
-import hashlib
 import itertools
 import json
 import time
@@ -19,6 +18,7 @@ from jax._src.distributed import global_state as _job
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from pe_jax.digests import sha256
 from pe_jax.errors import RunError, UserError, require
 
 _ENDING = "pe_jax/ending"
@@ -75,7 +75,7 @@ def gather(value: int) -> np.ndarray:
 def agree(facts: Mapping[str, object]) -> None:
     """Raises on every host, and names what differs, unless all hold the same facts. Their text is compared."""
     own = {name: str(value) for name, value in facts.items()}
-    digest = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()
+    digest = sha256(json.dumps(own, sort_keys=True))
     digests = exchange(digest, "comparing settings")
     other = next((host for host, theirs in enumerate(digests) if theirs != digests[0]), None)
     if other is not None:

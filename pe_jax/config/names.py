@@ -1,7 +1,6 @@
 """What a run's directory is called, and how one is recognised."""
 
 import collections
-import hashlib
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from pe_jax import storage
 from pe_jax.config import files
 from pe_jax.config.sections import is_free_on_resume
 from pe_jax.data.config import paths
+from pe_jax.digests import sha256
 from pe_jax.errors import require
 
 FORMAT = 1
@@ -27,7 +27,7 @@ def is_run(folder: epath.Path) -> bool:
 def of_sweep(points: list[dict[str, Any]]) -> list[str]:
     """A name for each run of a sweep, such as `encoding=rope,seed=1`. Those that would clash say more."""
     forms = [
-        (_label(point), whole := _label(point, whole_paths=True), f"{whole}-{_digest(repr(point))}")
+        (_label(point), whole := _label(point, whole_paths=True), f"{whole}-{sha256(repr(point), 8)}")
         for point in points
     ]
     counts = collections.Counter(name for own in forms for name in set(own))
@@ -80,8 +80,4 @@ def _label(settings: dict[str, Any], *, whole_paths: bool = False) -> str:
         return re.sub(r"[^\w.+=-]+", "_", "_".join(map(str, parts))).strip("_")
 
     label = ",".join(f"{key.rpartition('.')[2]}={word(key, value)}" for key, value in settings.items())
-    return label if len(label) <= 120 else f"{label[:100]}-{_digest(label)}"
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
+    return label if len(label) <= 120 else f"{label[:100]}-{sha256(label, 8)}"

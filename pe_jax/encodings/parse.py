@@ -7,7 +7,6 @@ import ast
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import re
 import sys
 import typing
@@ -17,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from pe_jax import objects, user_modules, values
+from pe_jax.digests import sha256
 from pe_jax.encodings import AXIAL_ENCODINGS, BLOCK_ENCODINGS, ENCODINGS, EXTENSIONS
 from pe_jax.encodings.base import Encoding
 from pe_jax.encodings.compose import Compose
@@ -202,7 +202,8 @@ def _literal(text: str) -> Any:
 @functools.cache
 def import_file(path: Path) -> ModuleType:
     """Runs the very bytes that `source` will give, which a cached .pyc need not match."""
-    name, code = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}", source(path)
+    name = f"{path.stem}_{sha256(bytes(path), 8)}"
+    code = source(path)
     module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up
     module.__file__ = str(path)
     exec(compile(code, path, "exec", dont_inherit=True), vars(module))

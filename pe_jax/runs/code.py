@@ -5,7 +5,6 @@ A run keeps a copy of each, and knows it by its content.
 
 import dataclasses
 import functools
-import hashlib
 import logging
 import re
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from etils import epath
 
 from pe_jax import objects, storage, user_modules
 from pe_jax.config.sections import Config
+from pe_jax.digests import sha256
 from pe_jax.encodings import parse
 from pe_jax.errors import UserError, require
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 KEYS = ("model.encoding", "task.name")  # that may name a file
 
 _MODULES = "code/modules"
+_DIGITS = 12  # of a file's digest
 
 
 class Stored:
@@ -41,12 +42,16 @@ class Stored:
         """`model.encoding` and `task.name`, with each file as its name and a digest of its content and its imports."""
         imports = repr(sorted(self._modules.items())).encode() if self._modules else b""
         names = {
-            file: f"{Path(file).name}@{_digest(code + imports)}" for file, code in self._contents.items()
+            file: f"{Path(file).name}@{sha256(code + imports, _DIGITS)}"
+            for file, code in self._contents.items()
         }
         values = _renamed(self._config, names)
         if not imports:
             return values
-        return {key: objects.NAME.sub(rf"\g<0>@{_digest(imports)}", value) for key, value in values.items()}
+        return {
+            key: objects.NAME.sub(rf"\g<0>@{sha256(imports, _DIGITS)}", value)
+            for key, value in values.items()
+        }
 
     def config(self) -> Config:
         """The config, which names the run's copy of each file that has since been edited, moved or deleted."""
@@ -87,8 +92,8 @@ class Stored:
     def changes(self, config: Config) -> list[str]:
         """How the encoding and the task of `config` differ from the run's. Their files may lie anywhere."""
         self.require_whole()
-        theirs = {file: _digest(content) for file, content in self._contents.items()}
-        ours = {file: _digest(parse.source(file)) for file in config.code_files}
+        theirs = {file: sha256(content, _DIGITS) for file, content in self._contents.items()}
+        ours = {file: sha256(parse.source(file), _DIGITS) for file in config.code_files}
         edited = [
             f"{file} has been edited (to go on, name {self._importable(file)} in its place)"
             for file in ours
@@ -120,7 +125,7 @@ class Stored:
     def _importable(self, file: str) -> epath.Path:
         copy, content = self._copies[file], self._contents[file]
         if not storage.is_local(copy):
-            copy = epath.Path(storage.cache(), "code", _digest(content), copy.name)
+            copy = epath.Path(storage.cache(), "code", sha256(content, _DIGITS), copy.name)
             storage.write(copy, content)
         return storage.resolved(copy)
 
@@ -146,7 +151,11 @@ def modules_of(config: Config) -> dict[str, user_modules.Module]:
 
 
 def digests_of(modules: Mapping[str, user_modules.Module]) -> dict[str, str]:
-    return {place: _digest(module.source) for place, module in modules.items() if module.source is not None}
+    return {
+        place: sha256(module.source, _DIGITS)
+        for place, module in modules.items()
+        if module.source is not None
+    }
 
 
 def store_modules(config: Config, folder: epath.Path) -> dict[str, str]:
@@ -187,7 +196,3 @@ def _with(config: Config, values: Mapping[str, str]) -> Config:
     return dataclasses.replace(
         config, model=model, task=dataclasses.replace(config.task, name=values["task.name"])
     )
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:12]

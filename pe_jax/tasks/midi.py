@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from pe_jax.data.prepared.splits import TEST, TRAIN, VALIDATION
 from pe_jax.data.prepared.writer import Piece
 from pe_jax.data.readers import midi, split_names
 from pe_jax.data.tokenizers import Symbols
+from pe_jax.digests import sha256
 from pe_jax.errors import require
 from pe_jax.tasks.language import LanguageConfig
 from pe_jax.tasks.symbolic import Sequences
@@ -60,7 +60,7 @@ class Midi(Sequences):
         return midi.read(files, midi.entries(files))
 
     def recipe(self, files: Sequence[epath.Path]) -> object:
-        catalogues = [hashlib.sha256(path.read_bytes()).hexdigest() for path in midi.catalogues(files)]
+        catalogues = [sha256(path.read_bytes()) for path in midi.catalogues(files)]
         return self.data.hold_out_every, catalogues, midi.version()
 
     def windows(self, split: str, indices: Sequence[int], keys: Iterable[np.random.Generator]) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ClassVar
 
@@ -16,6 +15,7 @@ from pe_jax.data.prepared.dataset import Dataset, Split
 from pe_jax.data.prepared.writer import Piece, Writer
 from pe_jax.data.readers import records, split_names
 from pe_jax.data.tokenizers import Symbols, Tokenizer
+from pe_jax.digests import sha256
 from pe_jax.errors import UserError, require
 from pe_jax.tasks.base import Task
 from pe_jax.tasks.language import Language
@@ -61,7 +61,7 @@ class Symbolic(Task):
 
     def sampled(self, sample: Sequence[Piece]) -> Dataset:
         """The set of a task that makes up its examples: a sample, whose hash shows if their making has changed."""
-        digest = hashlib.sha256(repr([piece.tokens.tolist() for piece in sample]).encode()).hexdigest()
+        digest = sha256(repr([piece.tokens.tolist() for piece in sample]))
         return self.prepared([], digest, lambda: iter(sample))
 
 

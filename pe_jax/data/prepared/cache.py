@@ -1,6 +1,5 @@
 """Keeps each prepared set under a name made from its files and its recipe, so that it is made only once."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from pe_jax.data.prepared import dataset
 from pe_jax.data.prepared.dataset import Dataset
 from pe_jax.data.prepared.writer import Writer, create
 from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.digests import sha256
 from pe_jax.errors import require
 
 log = logging.getLogger(__name__)
@@ -62,9 +62,7 @@ def place(folder: str | None, files: Sequence[epath.Path], recipe: object) -> ep
 
 def _place(folder: str | None, stamps: list[tuple], recipe: object) -> epath.Path:
     identity = repr((rules.version(), stamps, recipe))
-    return (
-        storage.path(folder or storage.cache() / "data") / hashlib.sha256(identity.encode()).hexdigest()[:16]
-    )
+    return storage.path(folder or storage.cache() / "data") / sha256(identity, 16)
 
 
 def stamp(file: epath.Path) -> tuple:

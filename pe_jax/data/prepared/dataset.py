@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import hashlib
 import itertools
 import json
 import logging
@@ -20,6 +19,7 @@ from pe_jax import storage
 from pe_jax.data import per_token, rules, tokenizers
 from pe_jax.data.prepared import fingerprinting, guarded, views
 from pe_jax.data.prepared.prints import SEEN, Mask, Prints
+from pe_jax.digests import sha256, sha256_of_file
 from pe_jax.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -236,7 +236,7 @@ class Dataset:
         for path in paths:
             require(path.exists(), f"{path} is missing: {advice}")
         states = [(x.st_size, x.st_ino, x.st_mtime_ns, x.st_ctime_ns) for x in map(Path.stat, paths)]
-        identity = hashlib.sha256(repr((self.hash, states, guarded.BLOCK)).encode()).hexdigest()
+        identity = sha256(repr((self.hash, states, guarded.BLOCK)))
         mark = epath.Path(storage.cache(), "checked", identity)  # it holds the checksums
         if is_large := sum(state[0] for state in states) > _ALWAYS_CHECKED:
             if mark.exists():
@@ -245,8 +245,10 @@ class Dataset:
                     file.checksums, checksums = np.split(checksums, [file.blocks])
                 return
             log.info("Checking %s", self._local)
-        digests = {name: digest_of(self._local / f"{name}.bin") for name in hashed}
-        changed = [name for name, digest in self._extras.items() if digest_of(self._local / name) != digest]
+        digests = {name: sha256_of_file(self._local / f"{name}.bin") for name in hashed}
+        changed = [
+            name for name, digest in self._extras.items() if sha256_of_file(self._local / name) != digest
+        ]
         mapped = zip(self._files, self._mapped.get("files", ()), strict=True)
         changed += [entry["path"] for file, entry in mapped if file.digest() != entry["sha256"]]
         require(
@@ -274,7 +276,7 @@ def draft_of(folder: epath.Path, last: str = MANIFEST) -> Iterator[Path]:
 
 
 def _download(folder: epath.Path, manifest: dict[str, Any]) -> Path:
-    local = epath.Path(storage.cache(), "copies", hashlib.sha256(repr(manifest).encode()).hexdigest()[:16])
+    local = epath.Path(storage.cache(), "copies", sha256(repr(manifest), 16))
     if not exists(local):
         with draft_of(local) as draft:
             for file in storage.children(folder):
@@ -283,13 +285,8 @@ def _download(folder: epath.Path, manifest: dict[str, Any]) -> Path:
     return Path(local)
 
 
-def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def hash_of(digests: Mapping[str, str]) -> str:
-    return hashlib.sha256("".join(name + own for name, own in sorted(digests.items())).encode()).hexdigest()
+    return sha256("".join(name + digest for name, digest in sorted(digests.items())))
 
 
 def _map(path: Path, dtype: np.dtype, count: int) -> np.ndarray:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from pe_jax.data.prepared import cache, views
 from pe_jax.data.prepared.dataset import Dataset, Split
 from pe_jax.data.prepared.prints import Prints
 from pe_jax.data.tokenizers import SentencePiece, Tokenizer
+from pe_jax.digests import sha256
 from pe_jax.errors import require
 
 
@@ -35,7 +35,7 @@ class Mixture(Dataset):
         self.tokenizer, self.syntax = first.tokenizer, first.syntax
         self.manifest = {"columns": first.manifest["columns"]}
         self.unscored = next((part.unscored for part in parts.values() if part.unscored), None)
-        self.hash = hashlib.sha256("".join(part.hash for part in parts.values()).encode()).hexdigest()
+        self.hash = sha256("".join(part.hash for part in parts.values()))
         trained = {name: own for name, part in parts.items() if (own := part.splits["train"].prints())}
         self._join(
             {

@@ -17,6 +17,7 @@ from pe_jax.data.prepared import dataset, fingerprinting, prints
 from pe_jax.data.prepared.dataset import FORMAT, MANIFEST, MAPPED, OFFSETS, Split
 from pe_jax.data.prepared.prints import Prints
 from pe_jax.data.readers import layouts
+from pe_jax.digests import sha256_of_file
 
 
 class Piece(NamedTuple):
@@ -53,7 +54,7 @@ class Writer:
                 "path": str(path),
                 "dtype": dtype,
                 "header": header,
-                "sha256": dataset.digest_of(path),
+                "sha256": sha256_of_file(path),
             }
             self._mapped[file]["count"] = (path.stat().st_size - header) // np.dtype(dtype).itemsize
 
@@ -110,7 +111,7 @@ class Writer:
             "hash": dataset.hash_of(digests),
             "columns": {name: dtype.str for name, dtype in self._columns.items()},
             "splits": self.sizes,
-            "extras": {name: dataset.digest_of(self._folder / name) for name in [*extras, tokenizer.filename]}
+            "extras": {name: sha256_of_file(self._folder / name) for name in [*extras, tokenizer.filename]}
             | starts,
             **self.notes,
         }

@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import hashlib
 import importlib.util
 import itertools
 import re
@@ -16,6 +15,7 @@ from pe_jax import storage
 from pe_jax.data import text
 from pe_jax.data.prepared import cache
 from pe_jax.data.readers import conllu, corpus, records
+from pe_jax.digests import sha256
 from pe_jax.errors import UserError, optional, require
 
 CONLLU = "CoNLL-U"  # the identity of every parser that is known only by its files
@@ -57,7 +57,7 @@ class Spacy(Parser):
         weights = b"".join(
             path.read_bytes() for path in sorted([*folder.glob("*/model"), *folder.glob("tokenizer")])
         )
-        self.identity = self.recipe = f"{version} ({hashlib.sha256(weights).hexdigest()[:8]})"
+        self.identity = self.recipe = f"{version} ({sha256(weights, 8)})"
         self.name, self._folder = name, folder
 
     def parse(self, texts: Sequence[str]) -> Iterator[list[Tree]]:
