@@ -15,9 +15,9 @@ import pe_jax as pe
 from pe_jax.cli.common import print_grid
 from pe_jax.config import loading
 from pe_jax.errors import RunError, require
-from pe_jax.evaluation.base import Row, Rows
-from pe_jax.evaluation.report.tables import Estimate, flags
 from pe_jax.models import cpu
+from pe_jax.reports.tables import Estimate, flags
+from pe_jax.rows import Row, Rows
 
 RESULTS = Path(__file__).parent / "results"
 LONGEST = "8192"

@@ -12,9 +12,9 @@ import pe_jax as pe
 from pe_jax import values
 from pe_jax.cli import main
 from pe_jax.config.sections import Config
-from tests.evaluation.test_comparing import compiled
 from tests.processes import ROOT
 from tests.public import PAGES
+from tests.reports.test_comparing import compiled
 
 
 def code(name):

@@ -16,6 +16,7 @@ LAYERS = [
     "training",
     "runs",
     "config",
+    "reports",
     "evaluation",
     "tasks",
     "models",

@@ -10,12 +10,12 @@ from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
 from pe_jax.errors import require
 from pe_jax.evaluation import plots
-from pe_jax.evaluation.base import Rows
 from pe_jax.evaluation.show import figure
 from pe_jax.evaluation.show.layer import UntrainedLayer
 from pe_jax.evaluation.show.wavelengths import wavelengths
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.pattern import entries
+from pe_jax.rows import Rows
 
 _MOST_VALUES = 2**27  # of one sequence's keys
 _DISTANCES = 400

@@ -17,8 +17,9 @@ from pe_jax.console import stderr
 from pe_jax.data.readers import corpus
 from pe_jax.errors import UserError, require
 from pe_jax.evaluation import named, plots, results
-from pe_jax.evaluation.base import Evaluation, Job, ModelEvaluation, Progress, Rows, digest, no_progress
+from pe_jax.evaluation.base import Evaluation, Job, ModelEvaluation, Progress, digest, no_progress
 from pe_jax.models import precision
+from pe_jax.rows import Rows
 from pe_jax.runs.sources import ModelSource
 from pe_jax.training import inputs
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from pe_jax.api.models import Runs
 from pe_jax.errors import require
-from pe_jax.evaluation.base import Rows
 from pe_jax.evaluation.completion import complete
 from pe_jax.models import generation
 from pe_jax.models.decoding import beam
 from pe_jax.models.heads.translator import Translator
 from pe_jax.models.language import TokenModel
+from pe_jax.rows import Rows
 from pe_jax.runs.sources import ModelSource
 
 log = logging.getLogger(__name__)

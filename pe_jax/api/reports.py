@@ -16,12 +16,13 @@ from pe_jax.api.models import Names, listed, location
 from pe_jax.config.sections import flatten, is_free_on_resume
 from pe_jax.errors import UserError, require
 from pe_jax.evaluation import EVALUATIONS, results
-from pe_jax.evaluation.base import Rows, digest
-from pe_jax.evaluation.report import files, formats, layout, naming
-from pe_jax.evaluation.report.groups import DIVERGED, UNFINISHED, Member, Training
-from pe_jax.evaluation.report.layout import Layout, Report
-from pe_jax.evaluation.report.tables import flags, in_words
+from pe_jax.evaluation.base import digest
 from pe_jax.models.hf import public
+from pe_jax.reports import files, formats, layout, naming
+from pe_jax.reports.groups import DIVERGED, UNFINISHED, Member, Training
+from pe_jax.reports.layout import Layout, Report
+from pe_jax.reports.tables import flags, in_words
+from pe_jax.rows import Rows
 from pe_jax.runs import metrics, run
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.problems import Problems

@@ -8,8 +8,9 @@ from pe_jax import hosts, storage
 from pe_jax.api import evaluations
 from pe_jax.cli import common
 from pe_jax.evaluation import plots
-from pe_jax.evaluation.base import Rows, View, digest
+from pe_jax.evaluation.base import View, digest
 from pe_jax.models.hf import public
+from pe_jax.rows import Rows
 
 log = logging.getLogger(__name__)
 

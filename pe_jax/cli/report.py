@@ -5,7 +5,7 @@ import argparse
 from pe_jax import storage
 from pe_jax.api import reports
 from pe_jax.cli import common
-from pe_jax.evaluation.report.layout import Layout
+from pe_jax.reports.layout import Layout
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ from pe_jax import objects, values
 from pe_jax.data.config import DataConfig
 from pe_jax.data.prepared.dataset import Dataset
 from pe_jax.errors import require, require_choice, require_positive
-from pe_jax.evaluation.schedule import EvalConfig
+from pe_jax.evaluation.measures.schedule import EvalConfig
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.sharding import MeshConfig
 from pe_jax.tasks import TASKS, own

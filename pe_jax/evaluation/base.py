@@ -19,13 +19,13 @@ from etils import epy
 from pe_jax.errors import require, require_choice
 from pe_jax.evaluation import options
 from pe_jax.evaluation.options import Option, option
+from pe_jax.rows import Rows, Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from pe_jax.data.prepared.dataset import Split
     from pe_jax.data.tokenizers import Tokenizer, Tokens
-    from pe_jax.evaluation.report.tables import Summary
     from pe_jax.models.base import Model
 
 with epy.lazy_imports():
@@ -35,8 +35,6 @@ with epy.lazy_imports():
     from pe_jax.evaluation import plots
     from pe_jax.models import language
 
-Row = dict[str, Any]  # of plain values, with the model's name under "run"
-Rows = list[Row]
 Progress = Callable[[float], None]  # told what share of the work is done
 
 

@@ -18,7 +18,7 @@ from matplotlib.ticker import MaxNLocator
 
 from pe_jax import storage, values
 from pe_jax.errors import printable, require_choice
-from pe_jax.evaluation.base import Rows
+from pe_jax.rows import Rows
 
 log = logging.getLogger(__name__)
 

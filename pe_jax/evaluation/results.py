@@ -11,8 +11,8 @@ from pe_jax import storage
 from pe_jax.data import text
 from pe_jax.errors import UserError, require, require_choice
 from pe_jax.evaluation import EVALUATIONS, options
-from pe_jax.evaluation.base import Evaluation, Row, Rows, digest
-from pe_jax.evaluation.report.tables import COUNTS
+from pe_jax.evaluation.base import Evaluation, digest
+from pe_jax.rows import COUNTS, Row, Rows
 
 FORMAT = 1
 IN_TRAINING = "after training"  # the settings of what the training loop measured

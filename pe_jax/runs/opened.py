@@ -273,7 +273,7 @@ class Trained:
         Example:
             results = lm_eval.simple_evaluate(model=run.for_harness(), tasks=["lambada_openai"])
         """
-        from pe_jax.evaluation.harness import HarnessModel  # which needs the extra
+        from pe_jax.evaluation.benchmarks.harness_model import HarnessModel  # which needs the extra
 
         return HarnessModel(self._loaded, context=context, seed=seed)
 

@@ -17,7 +17,7 @@ from etils import epath
 from pe_jax import hosts, storage
 from pe_jax.config.sections import Config, Stage, flatten
 from pe_jax.errors import RunError, UserError, optional, require
-from pe_jax.evaluation import schedule
+from pe_jax.evaluation.measures import schedule
 from pe_jax.kernels.checks import preflight
 from pe_jax.kernels.dispatch import Choice
 from pe_jax.models import sharding

@@ -7,9 +7,9 @@ import pytest
 from pe_jax import storage
 from pe_jax.api import reports
 from pe_jax.data.readers.phenomena import Item
-from pe_jax.evaluation import base, schedule
+from pe_jax.evaluation import base
 from pe_jax.evaluation.analyses import linguistics
-from pe_jax.evaluation.measures import length
+from pe_jax.evaluation.measures import length, schedule
 from pe_jax.models.config import ModelConfig
 from pe_jax.runs import run
 from tests import processes, toys

@@ -59,7 +59,7 @@ def manager(lm_eval, tmp_path_factory):
 
 
 def adapter(**options):
-    from pe_jax.evaluation.harness import HarnessModel
+    from pe_jax.evaluation.benchmarks.harness_model import HarnessModel
 
     return HarnessModel(SUBJECT, **options)
 
@@ -139,7 +139,7 @@ def test_a_stored_run_serves_the_harness_with_its_options(lm_eval, manager):
 
 
 def test_the_harnesss_own_ruler_starts_with_a_tokenizer_of_ours(lm_eval, monkeypatch, tmp_path):
-    from pe_jax.evaluation.harness import HarnessModel
+    from pe_jax.evaluation.benchmarks.harness_model import HarnessModel
 
     def generate_until(self, requests):
         sizes.extend(len(each.args[0].encode()) for each in requests)

@@ -23,7 +23,7 @@ ENCODING = run.Run(storage.path(STORED)).config.model.encoding
 @pytest.fixture(autouse=True)
 def _here_with_no_figures(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pe_jax.evaluation.report.figures.figure", lambda table, groups: None)
+    monkeypatch.setattr("pe_jax.reports.figures.figure", lambda table, groups: None)
 
 
 def seed(number, **results):

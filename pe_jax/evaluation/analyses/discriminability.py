@@ -9,8 +9,8 @@ from etils import epy
 
 from pe_jax.errors import require
 from pe_jax.evaluation import options
-from pe_jax.evaluation.base import Job, Progress, Rows, Runs, ScaledModelEvaluation, View, digest
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.base import Job, Progress, Runs, ScaledModelEvaluation, View, digest
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from jaxtyping import Float

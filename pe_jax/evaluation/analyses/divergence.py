@@ -14,8 +14,8 @@ from pe_jax.errors import require
 from pe_jax.evaluation import options
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
-from pe_jax.evaluation.base import Job, Progress, Rows, Runs, View, digest, no_progress
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.base import Job, Progress, Runs, View, digest, no_progress
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from jaxtyping import Float

@@ -13,9 +13,9 @@ from etils import epy
 from pe_jax.errors import require
 from pe_jax.evaluation import options
 from pe_jax.evaluation.analyses.samples import Sampled
-from pe_jax.evaluation.base import Job, ModelSource, Progress, Rows, View, no_progress
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
 from pe_jax.evaluation.measures.retrieval import KINDS, Grid, digest_of
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,8 +11,8 @@ from etils import epy
 
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
-from pe_jax.evaluation.base import Job, ModelSource, Progress, Rows, View, digest, no_progress
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int

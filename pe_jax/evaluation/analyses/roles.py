@@ -10,8 +10,8 @@ from etils import epy
 from pe_jax.errors import require
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
-from pe_jax.evaluation.base import ModelSource, Progress, Rows, View, no_progress
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.base import ModelSource, Progress, View, no_progress
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

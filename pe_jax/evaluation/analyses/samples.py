@@ -12,7 +12,8 @@ from etils import epy
 
 from pe_jax.errors import require
 from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, Rows, digest, no_progress
+from pe_jax.evaluation.base import Job, ModelSource, Progress, digest, no_progress
+from pe_jax.rows import Rows
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Int

@@ -12,8 +12,8 @@ from pe_jax.errors import require
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.analyses.spectrum import table
-from pe_jax.evaluation.base import ModelSource, Progress, Rows, View, no_progress
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.base import ModelSource, Progress, View, no_progress
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

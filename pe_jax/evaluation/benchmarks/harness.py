@@ -13,8 +13,8 @@ from etils import epy
 
 from pe_jax.errors import optional, require, require_choice
 from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, Rows, View, digest, no_progress
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from pe_jax.evaluation.loaded import LoadedModel
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 with epy.lazy_imports():
     from pe_jax import storage
     from pe_jax.data.tokenizers import portable
-    from pe_jax.evaluation import harness
+    from pe_jax.evaluation.benchmarks import harness_model
 
 _RULER = "ruler", "niah_", "longcxt"  # how the names of its group, its tasks and their tag start
 
@@ -35,7 +35,7 @@ def evaluate(
     **more: Any,
 ) -> Rows:
     """One row for each of the harness's measures. `more` goes to its `simple_evaluate`."""
-    model = harness.HarnessModel(loaded, context=context, progress=progress)
+    model = harness_model.HarnessModel(loaded, context=context, progress=progress)
     with contextlib.redirect_stdout(sys.stderr):
         outcome = optional("lm_eval", "harness").simple_evaluate(model, tasks=tasks, log_samples=True, **more)
     rows = []

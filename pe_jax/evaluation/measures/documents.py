@@ -14,9 +14,9 @@ from etils import epy
 
 from pe_jax.errors import UserError, require, require_choice
 from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, Row, Rows, View, digest, no_progress
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
 from pe_jax.evaluation.measures import perplexity
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.rows import Metric, Row, Rows, Summary
 
 if TYPE_CHECKING:
     from etils import epath

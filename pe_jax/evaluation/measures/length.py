@@ -19,8 +19,8 @@ from etils import epy
 
 from pe_jax.errors import require
 from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, Row, Rows, View, no_progress
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.rows import Metric, Row, Rows, Summary
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int

@@ -11,9 +11,9 @@ from etils import epy
 
 from pe_jax.errors import require
 from pe_jax.evaluation import base
-from pe_jax.evaluation.base import Job, ModelSource, Progress, Rows, View, digest, no_progress
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
 from pe_jax.evaluation.measures import classification
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from pe_jax.tasks.own import Bound

@@ -9,9 +9,9 @@ from typing import Any
 from etils import epy
 
 from pe_jax.errors import UserError, require
-from pe_jax.evaluation.base import Evaluation, Job, Rows, Runs, View, digest, dots
+from pe_jax.evaluation.base import Evaluation, Job, Runs, View, digest, dots
 from pe_jax.evaluation.measures.accuracy import LONGER, overall
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.rows import Metric, Rows, Summary
 
 with epy.lazy_imports():
     import numpy as np

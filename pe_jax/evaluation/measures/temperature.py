@@ -9,8 +9,8 @@ from etils import epy
 
 from pe_jax.errors import require
 from pe_jax.evaluation import options
-from pe_jax.evaluation.base import Job, ModelEvaluation, Progress, Rows, Runs, View, digest, no_progress
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.base import Job, ModelEvaluation, Progress, Runs, View, digest, no_progress
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

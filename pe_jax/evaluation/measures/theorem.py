@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from etils import epy
 
 from pe_jax.evaluation import options
-from pe_jax.evaluation.base import Evaluation, Job, Rows, Runs, View, digest
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.base import Evaluation, Job, Runs, View, digest
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

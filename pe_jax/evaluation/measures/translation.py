@@ -11,8 +11,8 @@ from etils import epy
 
 from pe_jax.errors import optional
 from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, Rows, View, digest, no_progress
-from pe_jax.evaluation.report.tables import Metric, Summary
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.rows import Metric, Rows, Summary
 
 if TYPE_CHECKING:
     from pe_jax.data.tokenizers import Tokens

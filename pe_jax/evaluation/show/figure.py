@@ -8,7 +8,7 @@ from matplotlib.lines import Line2D
 
 from pe_jax import values
 from pe_jax.evaluation import plots
-from pe_jax.evaluation.base import Rows
+from pe_jax.rows import Rows
 
 _ACROSS = 4
 _LABELS = {"matching": "logit, matching key", "random": "logit, random key"}

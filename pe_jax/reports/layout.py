@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pe_jax.errors import UserError, require, require_choice
-from pe_jax.evaluation.report import groups, naming, paired, tuning
-from pe_jax.evaluation.report.groups import Groups, Member
-from pe_jax.evaluation.report.tables import Grid, Summary, Table
+from pe_jax.reports import groups, naming, paired, tuning
+from pe_jax.reports.groups import Groups, Member
+from pe_jax.reports.tables import Grid, Table
+from pe_jax.rows import Summary
 
 
 @dataclasses.dataclass(frozen=True)

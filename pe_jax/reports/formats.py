@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pe_jax.evaluation.base import Row, Rows
-from pe_jax.evaluation.report.tables import Estimate, Grid, Table
+from pe_jax.reports.tables import Estimate, Grid, Table
+from pe_jax.rows import Row, Rows
 
 # The fixed columns of the CSV.
 _BEFORE, _AFTER = ("evaluation", "settings", "metric", "group"), Estimate._fields

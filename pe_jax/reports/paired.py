@@ -6,7 +6,8 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from pe_jax.evaluation import statistics
-from pe_jax.evaluation.report.tables import COUNTS, Estimate, Table
+from pe_jax.reports.tables import Estimate, Table
+from pe_jax.rows import COUNTS
 
 
 def differences(table: Table, baseline: str) -> Table:

@@ -8,8 +8,8 @@ from etils import epath
 from pe_jax import storage
 from pe_jax.errors import require
 from pe_jax.evaluation import plots
-from pe_jax.evaluation.report import figures, formats, latex
-from pe_jax.evaluation.report.layout import Report
+from pe_jax.reports import figures, formats, latex
+from pe_jax.reports.layout import Report
 
 FORMAT = 1
 MANIFEST = ".pe-jax-report.json"  # the digest of each file that a report wrote

@@ -6,20 +6,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pe_jax.evaluation.base import Row, Rows, digest
-from pe_jax.evaluation.report import naming
-from pe_jax.evaluation.report.tables import (
-    COUNTS,
-    Estimate,
-    Grid,
-    Metric,
-    Seed,
-    Summary,
-    Table,
-    in_words,
-    summarise,
-)
+from pe_jax.evaluation.base import digest
 from pe_jax.evaluation.results import IN_TRAINING, Result, distinct
+from pe_jax.reports import naming
+from pe_jax.reports.tables import Estimate, Grid, Seed, Table, in_words, summarise
+from pe_jax.rows import COUNTS, Metric, Row, Rows, Summary
 
 UNFINISHED, DIVERGED = "unfinished at step", "diverged at step"
 

@@ -10,10 +10,11 @@ from pe_jax.data.prepared.dataset import Split
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.errors import require, require_positive
 from pe_jax.evaluation import EVALUATIONS, results
-from pe_jax.evaluation.base import Evaluation, Job, Rows
+from pe_jax.evaluation.base import Evaluation, Job
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.evaluation.measures import length, retrieval
 from pe_jax.models.heads.tagged import MODES
+from pe_jax.rows import Rows
 from pe_jax.tasks.base import Task
 
 

@@ -14,10 +14,10 @@ from scipy import stats
 
 from pe_jax.errors import UserError
 from pe_jax.evaluation import EVALUATIONS, plots
-from pe_jax.evaluation.report import figures, files, formats, latex, layout, naming
-from pe_jax.evaluation.report.groups import Member, Training
-from pe_jax.evaluation.report.tables import Grid
 from pe_jax.evaluation.results import IN_TRAINING, Result
+from pe_jax.reports import figures, files, formats, latex, layout, naming
+from pe_jax.reports.groups import Member, Training
+from pe_jax.reports.tables import Grid
 
 SUMMARIES = {name: kind.view.summary for name, kind in EVALUATIONS.items()}
 RATE = "train.learning_rate"

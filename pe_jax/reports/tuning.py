@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pe_jax.errors import UserError, require, require_choice
-from pe_jax.evaluation.report.groups import DIVERGED, UNFINISHED, Groups, Member, Training, Tuning, trainings
-from pe_jax.evaluation.report.tables import Cell, Estimate, Summary, Table, direction
 from pe_jax.evaluation.results import IN_TRAINING
+from pe_jax.reports.groups import DIVERGED, UNFINISHED, Groups, Member, Training, Tuning, trainings
+from pe_jax.reports.tables import Cell, Estimate, Table, direction
+from pe_jax.rows import Summary
 
 _Run = tuple[Member, Training]
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pe_jax.evaluation import plots
-from pe_jax.evaluation.report.tables import Cell, Table
+from pe_jax.reports.tables import Cell, Table
 
 _MARKERS = "osD^vPX"  # so that lines differ in print too
 _ACROSS = 3

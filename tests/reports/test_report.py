@@ -10,10 +10,11 @@ import random
 import pytest
 
 from pe_jax.evaluation import plots
-from pe_jax.evaluation.report import figures, formats, groups, latex
-from pe_jax.evaluation.report.groups import Member, Training
-from pe_jax.evaluation.report.tables import Estimate, Metric, Summary, Table
 from pe_jax.evaluation.results import Result
+from pe_jax.reports import figures, formats, groups, latex
+from pe_jax.reports.groups import Member, Training
+from pe_jax.reports.tables import Estimate, Table
+from pe_jax.rows import Metric, Summary
 
 SUMMARIES = {"length": Summary(("length",), (Metric("loss"), Metric("loss", "worst", max)))}
 HOSTILE = '=1+1 | <script>a()</script> [x](y) \\input{z} $^$ 5% a&b #_ "\u4e2d"\n*b*'

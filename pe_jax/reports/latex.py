@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from pe_jax.evaluation.report.formats import Section, marked, one_line
+from pe_jax.reports.formats import Section, marked, one_line
 
 _PREAMBLE = r"""% Needs \usepackage{booktabs}. With \usepackage{graphicx}, a table that is too wide shrinks to fit.
 \providecommand{\resizebox}[3]{#3}"""
