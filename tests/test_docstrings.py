@@ -6,7 +6,6 @@ import re
 
 import pytest
 
-import pe_jax as pe
 from tests import public
 
 EXPORTED = {name: item for name, item in public.exported() if not inspect.ismodule(item)}
@@ -36,8 +35,7 @@ def test_a_function_has_args_returns_and_an_example(name):
     assert (
         re.search(r"(?m)^(Returns|Yields):$", text) or inspect.signature(function).return_annotation is None
     )
-    is_hook = name.startswith("pe_jax.Encoding.")  # which users write, after the class's own example
-    assert re.search(r"(?m)^ *(>>> |Examples?:$)", inspect.getdoc(pe.Encoding) if is_hook else text)
+    assert re.search(r"(?m)^ *(>>> |Examples?:$)", text)
 
 
 @pytest.mark.parametrize("name", CLASSES)

@@ -401,6 +401,17 @@ class Encoding:
 
         Returns:
             The output and its log-sum-exp, as `call.merge` gives them.
+
+        Example:
+            >>> import pe_jax as pe
+            >>> class NearAndFar(pe.Encoding):
+            ...     def attend(self, params, call):
+            ...         near = call.attention(greatest_lag=1)
+            ...         far = call.attention(least_lag=2, q=2 * call.q)
+            ...         return call.merge(near, far)
+            >>> q = k = v = jnp.ones((1, 4, 1, 8))
+            >>> pe.attention(q, k, v, encoding=NearAndFar(), is_causal=True).shape
+            (1, 4, 1, 8)
         """
         return call.attention()
 
