@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: docs quickstart test test-system lint card
+.PHONY: docs quickstart test test-system lint tables card
 
 quickstart: $(VENV)/installed
 	$(VENV)/bin/python train.py quickstart
@@ -17,6 +17,11 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# Rewrites the list of public names and the manual's support tables from the code.
+tables: $(VENV)/installed-dev
+	$(VENV)/bin/python -m tests.test_surface
+	$(VENV)/bin/python -m tests.kernels.test_support
 
 # With the Python at hand, which has the card's build of jax: this installs nothing.
 card:

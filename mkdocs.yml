@@ -12,7 +12,7 @@ plugins:
       handlers:
         python:
           options:
-            extensions: [docs/hooks.py:FencedExamples]
+            extensions: [docs/hooks.py:FencedExamples, docs/hooks.py:Exports]
             docstring_options: {warn_missing_types: false}
             filters: public
             members_order: source

@@ -5,6 +5,8 @@ import textwrap
 
 import griffe
 
+import pe_jax
+
 
 def on_page_markdown(markdown, **page):
     """A link to a source file has nowhere to lead on the site, so only its text stays."""
@@ -18,6 +20,14 @@ class FencedExamples(griffe.Extension):
         if obj.docstring:
             example = r"(?m)^Examples?:\n((?:    .*\n?|\n)+)|^((?:>>> .*\n?)(?:.+\n?)*)"
             obj.docstring.value = re.sub(example, _fenced, obj.docstring.value)
+
+
+class Exports(griffe.Extension):
+    """`pe_jax.__all__` is computed, so it cannot be read from the source."""
+
+    def on_module_members(self, *, mod, **details):
+        if mod.path == "pe_jax":
+            mod.exports = pe_jax.__all__
 
 
 def _fenced(found):

@@ -1,9 +1,10 @@
 """Positional encodings for JAX, and one fused attention function that runs them all.
 
-What a module lists in `__all__` is public, and later releases keep it. All else may change.
+What a module lists in `__all__` is public, and later releases keep it. All else may change. This module's `__all__`
+is what `_library.py` imports.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from pe_jax import _xla_flags
@@ -11,54 +12,6 @@ from pe_jax import _xla_flags
 _xla_flags.avoid_miscompilation()
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "FIRE",
-    "KERPLE",
-    "ALiBi",
-    "AxialALiBi",
-    "AxialPoPE",
-    "AxialRoPE",
-    "Call",
-    "CoPE",
-    "Compose",
-    "Context",
-    "Coordinates",
-    "DualChunk",
-    "Encoding",
-    "FoX",
-    "Layer",
-    "Learned",
-    "MRoPE",
-    "MixedRoPE",
-    "NoPE",
-    "PaTH",
-    "PeNorm",
-    "PoPE",
-    "Prepared",
-    "ReRoPE",
-    "RoPE",
-    "SelectiveRoPE",
-    "SelfExtend",
-    "Shaw",
-    "SiPE",
-    "Sinusoidal",
-    "StickBreaking",
-    "Streaming",
-    "T5Bias",
-    "Tokens",
-    "TransformerXL",
-    "UserError",
-    "Vectors",
-    "XPos",
-    "attention",
-    "attention_fn",
-    "grid",
-    "logit_scales",
-    "pope",
-    "rope",
-    "scalings",
-]
 
 if TYPE_CHECKING:
     from pe_jax import nnx as nnx
@@ -76,19 +29,22 @@ else:
         _xla_flags.avoid_miscompilation()  # again, as the user may have replaced XLA_FLAGS since the import
         if name in ("data", "nnx", "runs"):
             return importlib.import_module(f"pe_jax.{name}")
-        if name in (
-            "evaluate",
-            "report",
-            "show",
-            "sweep",
-            "train",
-        ):  # not in `__all__`, as they need the trainer's packages
+        # These are not in `__all__`, as they need the trainer's packages.
+        if name in ("evaluate", "report", "show", "sweep", "train"):
             return getattr(importlib.import_module("pe_jax.api"), name)
         if name == "Task":
             return importlib.import_module("pe_jax.tasks.own").Task
-        if name not in __all__:
-            raise AttributeError(f"module 'pe_jax' has no attribute {name!r}")
-        return globals().setdefault(name, getattr(importlib.import_module("pe_jax._library"), name))
+        if name == "__all__":
+            return sorted(_exports())
+        # `from pe_jax import cli` asks here before it imports the module.
+        may_be_exported = name.isidentifier() and not name.startswith("_")
+        if may_be_exported and not importlib.util.find_spec(f"pe_jax.{name}") and name in _exports():
+            return globals().setdefault(name, _exports()[name])
+        raise AttributeError(f"module 'pe_jax' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__getattr__("__all__")})
+
+    def _exports() -> dict[str, Any]:
+        library = importlib.import_module("pe_jax._library")
+        return {name: value for name, value in vars(library).items() if not name.startswith("_")}

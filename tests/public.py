@@ -18,7 +18,7 @@ def shown():
 def exported():
     """Each name in an `__all__`, in full, with what it names."""
     for path in sorted((ROOT / "pe_jax").rglob("*.py")):
-        if "\n__all__ = " in path.read_text():
+        if path == ROOT / "pe_jax/__init__.py" or "\n__all__ = " in path.read_text():
             dotted = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
             module = importlib.import_module(dotted)
             yield from ((f"{dotted}.{name}", getattr(module, name)) for name in module.__all__)

@@ -1,60 +1,35 @@
-"""Positional encodings, one to a file. `ENCODINGS` names them for configs and for the contract tests."""
+"""Positional encodings, one to a file, and their names in configs. To add one, add a line to `builtin.py`."""
 
-from pe_jax import values
+import re
+from typing import Any
+
+from pe_jax.encodings import builtin, logit_scales
 from pe_jax.encodings.base import Encoding
+from pe_jax.encodings.streams import Streams
 
-ENCODINGS: dict[str, type[Encoding]] = values.classes(
-    __name__,
-    {
-        "nope": "nope:NoPE",
-        "sinusoidal": "sinusoidal:Sinusoidal",
-        "learned": "learned:Learned",
-        "penorm": "penorm:PeNorm",
-        "rope": "rope:RoPE",
-        "pope": "pope:PoPE",
-        "alibi": "alibi:ALiBi",
-        "t5": "t5:T5Bias",
-        "kerple": "kerple:KERPLE",
-        "fox": "fox:FoX",
-        "path": "path:PaTH",
-        "cope": "cope:CoPE",
-        "stick_breaking": "stick_breaking:StickBreaking",
-        "selective_rope": "selective_rope:SelectiveRoPE",
-        "xpos": "xpos:XPos",
-        "fire": "fire:FIRE",
-        "shaw": "shaw:Shaw",
-        "xl": "xl:TransformerXL",
-        "sipe": "sipe:SiPE",
-        "scale": "logit_scales:ConstantScale",
-        "swan": "logit_scales:SwanScale",
-        "llama4": "logit_scales:Llama4Scale",
-        "drope": "logit_scales:DroPEScale",
-        "temperature": "logit_scales:Temperature",
-    },
-)
+_SHARING_A_FILE = {builtin.MixedRoPE: "mixed_rope", builtin.MRoPE: "mrope"}
 
-# These read coordinates.
-AXIAL_ENCODINGS: dict[str, type[Encoding]] = values.classes(
-    __name__,
-    {
-        "axial_rope": "axial_rope:AxialRoPE",
-        "mixed_rope": "axial_rope:MixedRoPE",
-        "mrope": "axial_rope:MRoPE",
-        "axial_pope": "axial_pope:AxialPoPE",
-        "axial_alibi": "axial_alibi:AxialALiBi",
-    },
-)
 
-# These wrap another, and are mostly applied after training.
-EXTENSIONS = values.classes(
-    f"{__name__}.extensions",
-    {
-        "self_extend": "self_extend:SelfExtend",
-        "rerope": "rerope:ReRoPE",
-        "dual_chunk": "dual_chunk:DualChunk",
-        "streaming": "streaming:Streaming",
-    },
-)
+def _table(files: str) -> dict[str, Any]:
+    """The built-in classes whose module in this package matches a regular expression, by their names in configs."""
+    table = {}
+    for cls in vars(builtin).values():
+        if isinstance(cls, type) and re.fullmatch(files, cls.__module__.removeprefix(f"{__name__}.")):
+            file = cls.__module__.rpartition(".")[2]
+            table[_SHARING_A_FILE.get(cls, file)] = cls
+    return table
+
+
+AXIAL_ENCODINGS: dict[str, type[Encoding]] = _table(r"axial_\w+")
+EXTENSIONS = _table(r"extensions\.\w+")
+ENCODINGS: dict[str, type[Encoding]] = _table(r"(?!axial_)\w+")
+ENCODINGS |= {
+    "scale": logit_scales.ConstantScale,
+    "swan": logit_scales.SwanScale,
+    "llama4": logit_scales.Llama4Scale,
+    "drope": logit_scales.DroPEScale,
+    "temperature": logit_scales.Temperature,
+}
 
 # These have a `stream_width`, so they work only inside the block of `models/streams.py`.
-BLOCK_ENCODINGS: dict[str, type[Encoding]] = values.classes(__name__, {"streams": "streams:Streams"})
+BLOCK_ENCODINGS: dict[str, type[Encoding]] = {"streams": Streams}

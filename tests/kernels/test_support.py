@@ -1,4 +1,4 @@
-"""The manual's support tables say what the code does. `python -m tests.kernels.test_support` rewrites them."""
+"""The manual's support tables say what the code does. `make tables` rewrites them."""
 
 import collections
 import re
