@@ -30,7 +30,7 @@ def kernels(monkeypatch, caplog):
             def refusal(options, operands):
                 return "it walks" if options.encoding.has("visit") else None
 
-            return types.SimpleNamespace(attend=attend, refusal=refusal)
+            return types.SimpleNamespace(attend=attend, refusal=refusal, extravagance=lambda *call: None)
 
         served, real = [], dispatch.load
         monkeypatch.setitem(dispatch._PREFERRED, "cpu", tuple(factors))
