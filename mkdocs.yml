@@ -38,9 +38,6 @@ nav:
       - guides/reports.md
       - guides/analyses.md
       - guides/hybrids.md
-      - guides/rope-scaling.md
-      - guides/extending.md
-      - guides/converting.md
       - guides/long-context.md
       - guides/data-dependent.md
       - guides/axes.md
@@ -55,6 +52,13 @@ nav:
   - Reference:
       - reference/api.md
       - reference/encodings.md
+      - reference/hooks.md
+      - reference/attention.md
+      - reference/flax.md
+      - reference/long-context.md
+      - reference/public-models.md
+      - reference/export.md
+      - reference/generation.md
       - reference/tpu.md
       - reference/gpu.md
       - reference/step.md

@@ -25,7 +25,7 @@ def code(name):
     "name",
     [
         "README.md",
-        "docs/guides/extending.md",
+        "docs/guides/long-context.md",
         "docs/guides/attention.md",
         "docs/guides/axes.md",
         "docs/reference/encodings.md",

@@ -1,4 +1,4 @@
-"""Ways to stretch RoPE's frequencies over a longer context. docs/guides/rope-scaling.md compares them.
+"""Ways to stretch RoPE's frequencies over a longer context. docs/reference/long-context.md compares them.
 
 Below, w_i = base^(-2i / r) is the frequency of pair i, s the factor, L the original length and n the length.
 """

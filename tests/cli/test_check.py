@@ -19,6 +19,15 @@ def damped(tmp_path, monkeypatch):
     return "my_pe.py:Damped"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Rotary", "Logarithmic", "Salient"])
+def test_the_guides_other_encodings_keep_the_contract(name, tmp_path, monkeypatch):
+    page = (processes.ROOT / "docs/guides/adding-an-encoding.md").read_text()
+    (tmp_path / "guide.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    monkeypatch.chdir(tmp_path)
+    assert main(["check", "--encoding", f"guide.py:{name}"]) == 0
+
+
 def test_a_users_encoding_is_checked(damped, capsys):
     assert main(["check", "--encoding", damped, "--json"]) == 0
     rows = {row["check"]: row for row in json.loads(capsys.readouterr().out)}

@@ -14,7 +14,7 @@ from pe_jax.kernels import arguments
 from pe_jax.kernels.checks import support
 from tests.processes import ROOT
 
-PAGE = ROOT / "docs/guides/attention.md"
+PAGE = ROOT / "docs/reference/attention.md"
 SECTION = re.compile(r"(?<=<!-- support -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
 
 LENGTH, HEADS = 256, 4
