@@ -24,8 +24,9 @@ shared:
   - &league_table
     all: {file: league, metric: exact match, times: 100}
     rows:
-      "`pope_hybrid`": &recipe {<<: *pope_hybrid, qk_norm: "False"}
+      PoPE hybrid without QK-norm: &recipe {<<: *pope_hybrid, qk_norm: "False"}
       PoPE hybrid: *pope_hybrid
+      Windowed PoPE, global NoPE: *pope_hybrid
       RoPE hybrid: {encoding: "3*rope+window(32), nope"}
       FoX: {encoding: fox}
       PaTH with FoX: {encoding: path+fox}
