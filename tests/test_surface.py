@@ -1,13 +1,13 @@
 """What a release promises to keep. After adding to it, run `make tables` to pin that too."""
 
-import argparse
 import dataclasses
 import inspect
 import re
 import subprocess
 import sys
 
-from pe_jax import cli, values
+from pe_jax import cli, evaluation, values
+from pe_jax.cli import parsing
 from pe_jax.config import loading
 from pe_jax.config.sections import Config, flatten
 from pe_jax.encodings import AXIAL_ENCODINGS, BLOCK_ENCODINGS, ENCODINGS, EXTENSIONS
@@ -34,15 +34,21 @@ def python():
             yield f"{name}.{key}" + ("" if isinstance(member, property) else signature(member))
 
 
-def commands(table=cli.COMMANDS, prefix="pe-jax"):
-    for name, (_, add_options, subcommands) in table.items():
-        add_options(parser := argparse.ArgumentParser(add_help=False))
-        words = (
-            (each.option_strings or [each.dest.upper()])[0] + f"={each.default}" * bool(each.default)
-            for each in parser._actions
-        )
-        yield f"{prefix} {name}: {' '.join(sorted(words))}"
-        yield from commands(subcommands or {}, f"{prefix} {name}")
+def flags(declared):
+    parser = parsing.parser("pe-jax", "", declared)
+    words = (
+        (each.option_strings or [each.dest.upper()])[0] + f"={each.default}" * bool(each.default)
+        for each in parser._actions
+        if each.dest != "help"
+    )
+    return " ".join(sorted(words))
+
+
+def commands():
+    for name, command in cli.COMMANDS.items():
+        yield f"pe-jax {name}: {'' if name == 'eval' else flags(command.declared())}"
+        for kind in map(evaluation.named, evaluation.EVALUATIONS) if name == "eval" else ():
+            yield f"pe-jax eval {kind.name()}: {flags(parsing.options_of_evaluation(kind))}"
 
 
 def configs():
@@ -75,7 +81,7 @@ def test_help_imports_nothing_heavy():
 import sys
 sys.modules.update(dict.fromkeys(["jax", "numpy", "matplotlib", "rich"]))
 from pe_jax import cli
-for words in [[], *([name] for name in cli.COMMANDS), *(["eval", name] for name in cli.EVALUATIONS)]:
+for words in [[], *([name] for name in cli.COMMANDS)]:
     try:
         cli.main([*words, "--help"])
     except SystemExit as leaving:
@@ -84,7 +90,26 @@ for words in [[], *([name] for name in cli.COMMANDS), *(["eval", name] for name 
     printed = subprocess.run(
         [sys.executable, "-c", script], check=True, cwd=ROOT, capture_output=True, text=True
     )
-    assert printed.stdout.count("usage:") == 1 + len(cli.COMMANDS) + len(cli.EVALUATIONS)
+    assert printed.stdout.count("usage:") == 1 + len(cli.COMMANDS)
+    assert all(f"    {name}" in printed.stdout for name in evaluation.EVALUATIONS)
+
+
+def test_an_evaluations_help_needs_no_extra_and_starts_no_backend():
+    """Hosts must connect before JAX looks for devices, and the evaluation is imported before they connect."""
+    script = """
+import contextlib, sys
+sys.modules.update(dict.fromkeys(["lm_eval", "sacrebleu", "transformers", "miditok", "pyarrow", "spacy"]))
+from jax._src import xla_bridge
+from pe_jax import cli, evaluation
+for name in evaluation.EVALUATIONS:
+    with contextlib.suppress(SystemExit):
+        cli.main(["eval", name, "--help"])
+assert not xla_bridge.backends_are_initialized()
+"""
+    printed = subprocess.run(
+        [sys.executable, "-c", script], check=True, cwd=ROOT, capture_output=True, text=True
+    )
+    assert printed.stdout.count("usage:") == len(evaluation.EVALUATIONS)
 
 
 if __name__ == "__main__":

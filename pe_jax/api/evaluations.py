@@ -15,9 +15,10 @@ from pe_jax import hosts, storage
 from pe_jax.api.models import Names, Runs, listed
 from pe_jax.console import stderr
 from pe_jax.data.readers import corpus
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import UserError, require
 from pe_jax.evaluation import named, plots, results
-from pe_jax.evaluation.base import Evaluation, Job, ModelEvaluation, Progress, digest, no_progress
+from pe_jax.evaluation.base import Evaluation, Job, ModelEvaluation, Progress, no_progress
 from pe_jax.models import precision
 from pe_jax.rows import Rows
 from pe_jax.runs.sources import ModelSource
@@ -94,12 +95,12 @@ def _inputs(evaluation: Evaluation) -> str:
         dict(jax.sharding.get_mesh().shape),
         jax.devices()[0].device_kind,
     ]
-    for name, (_, _, about) in evaluation.declared().items():
-        if (value := getattr(evaluation, name)) is not None and about.metavar == "RUN":
+    for name, declaration in evaluation.declared().items():
+        if (value := getattr(evaluation, name)) is not None and declaration.metavar == "RUN":
             facts += inputs.of_model(value).values()
-        elif value is not None and about.is_path:
+        elif value is not None and declaration.is_path:
             facts += inputs.of_files(value).values() if storage.is_local(value) else _in_bucket(value)
-    return digest(*facts)
+    return sha256_of_examples(*facts)
 
 
 def _in_bucket(pattern: str) -> list[object]:
@@ -113,7 +114,7 @@ def _recalled(evaluation: Evaluation, job: Job, made_from: str) -> Rows | None:
     source, rows = job.source, None
     if (folder := source.results) is not None:
         about = results.about(evaluation, job.targets, source.variant, source.step)
-        rows = results.recall(folder, about, digest(made_from, source.checksum), source.name)
+        rows = results.recall(folder, about, sha256_of_examples(made_from, source.checksum), source.name)
     return rows if hosts.gather(rows is not None).all() else None
 
 
@@ -128,7 +129,7 @@ def _measure(evaluation: Evaluation, job: Job, made_from: str, advance: Progress
     hosts.agree({f"the targets of {source.name}": sorted({row["targets"] for row in rows})})
     if hosts.is_leader() and (folder := source.results) is not None:
         with unless_read_only("the results"):
-            results.store(folder, rows, digest(made_from, source.checksum))
+            results.store(folder, rows, sha256_of_examples(made_from, source.checksum))
     return rows
 
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import hashlib
 import logging
 import os
 import re
@@ -14,9 +13,9 @@ from etils import epath
 from pe_jax import objects, storage
 from pe_jax.api.models import Names, listed, location
 from pe_jax.config.sections import flatten, is_free_on_resume
+from pe_jax.digests import sha256, sha256_of_examples
 from pe_jax.errors import UserError, require
-from pe_jax.evaluation import EVALUATIONS, results
-from pe_jax.evaluation.base import digest
+from pe_jax.evaluation import EVALUATIONS, named, results
 from pe_jax.models.hf import public
 from pe_jax.reports import files, formats, layout, naming
 from pe_jax.reports.groups import DIVERGED, UNFINISHED, Member, Training
@@ -69,13 +68,14 @@ def report(
     return formats.records(write(list(map(location, listed(runs))), storage.path(out), chosen).tables)
 
 
-def write(names: list[str], out: epath.Path, chosen: Layout) -> Report:
+def write(names: Sequence[str], out: epath.Path, chosen: Layout) -> Report:
     require(names, "a report needs a run")
     require(not out.exists() or out.is_dir(), f"--out {out} is a file")
     notes: list[str] = []
     members = list(_members(names, notes))
     shorten = naming.shortener(text for member in members for text in _texts(member))
-    summaries = {name: kind.view.summary for name, kind in EVALUATIONS.items()}
+    evaluated = {result.evaluation for member in members for result in member.results}
+    summaries = {name: named(name).view.summary for name in EVALUATIONS if name in evaluated}
     made = layout.report(
         [_shortened(x, shorten) for x in members], summaries, list(map(shorten, notes)), chosen
     )
@@ -110,7 +110,7 @@ def _shortened(member: Member, shorten: Callable[[str], str]) -> Member:
     return Member(shorten(member.name), found, training)
 
 
-def _members(names: list[str], notes: list[str]) -> Iterator[Member]:
+def _members(names: Sequence[str], notes: list[str]) -> Iterator[Member]:
     folders: dict[epath.Path, epath.Path] = {}
     elsewhere = collections.defaultdict(list)
     for name in names:
@@ -204,7 +204,7 @@ def _training(stored: run.Run, known: dict[str, str], descendants: tuple[str, ..
     return Training(
         settings | stored.code.by_content() | {"data": data, "init_from": parent},
         config.seed,
-        f"{tokenizer.vocab_size} tokens ({hashlib.sha256(tokenizer.content).hexdigest()[:6]})",
+        f"{tokenizer.vocab_size} tokens ({sha256(tokenizer.content, 6)})",
         data,
         stored.manifest["parameters"],
         loss="that of masked tokens" if config.task.name == "masked" else stored.manifest.get("loss"),
@@ -225,7 +225,9 @@ def _parent(
         if name not in descendants and not name.startswith(public.PREFIX):
             stored = run.Run(storage.path(name))
             own = _training(stored, known, (*descendants, name))
-            if (key := digest(own.settings, stored.config.train.steps, stored.extensions)) not in known:
+            if (
+                key := sha256_of_examples(own.settings, stored.config.train.steps, stored.extensions)
+            ) not in known:
                 known[key] = naming.numbered([*known.values(), shared], "{} ({})")[-1]
             return known[key], f"{own.seed} {own.parent}"
     return shared, " ".join([*re.findall(r"\bseed=(\d+)", name), "None"])

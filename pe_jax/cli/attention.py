@@ -1,11 +1,10 @@
 """Saves a model's maps of attention on the user's text, as a picture and as arrays."""
 
-import argparse
 import logging
 
 from pe_jax import storage, values
 from pe_jax.api.models import Runs
-from pe_jax.cli import common
+from pe_jax.cli import commands, common
 from pe_jax.cli.eval import default_picture
 from pe_jax.data.readers import music
 from pe_jax.errors import require
@@ -16,7 +15,7 @@ from pe_jax.models.language import LanguageModel
 log = logging.getLogger(__name__)
 
 
-def main(arguments: argparse.Namespace) -> None:
+def main(arguments: commands.Attention) -> None:
     require((arguments.text is None) != (arguments.text_file is None), "give either --text or --text-file")
     plot, arrays = (name and storage.path(name) for name in (arguments.plot, arguments.arrays))
     require(not arrays or arrays.suffix == ".npz", f"--arrays must name an .npz file, not {arrays}")
@@ -25,10 +24,10 @@ def main(arguments: argparse.Namespace) -> None:
     runs = Runs(arguments.runs, None, arguments.trust_code, values.split(arguments.scaling))
     with runs.on_mesh():
         source = runs.one(LanguageModel)
-        if arguments.text is None:
+        if arguments.text_file is not None:
             text = music.read_text(storage.path(arguments.text_file), source.tokenizer())
         else:
-            text = common.checked(arguments.text, "--text")
+            text = common.checked(arguments.text or "", "--text")
         found = maps.of_text(source.load(), text, arguments.layers, arguments.heads)
     if arrays:
         storage.write(arrays, maps.arrays(found))

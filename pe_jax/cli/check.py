@@ -1,16 +1,15 @@
 """Checks encodings, and prints a table with a note for each failure."""
 
-import argparse
 from typing import Any
 
 import jax
 
 from pe_jax.api import checks
-from pe_jax.cli import common
+from pe_jax.cli import commands, common
 from pe_jax.console import stdout
 
 
-def main(arguments: argparse.Namespace) -> int:
+def main(arguments: commands.Check) -> int:
     rows = checks.check(arguments.encoding, interpret=arguments.interpret)
     if arguments.json:
         common.print_json(rows)

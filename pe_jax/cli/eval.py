@@ -1,34 +1,34 @@
 """Runs an evaluation, prints its rows as a table or as JSON, and saves its plot."""
 
-import argparse
 import dataclasses
 import logging
+from collections.abc import Sequence
 
 from pe_jax import hosts, storage
 from pe_jax.api import evaluations
-from pe_jax.cli import common
+from pe_jax.cli import commands, common
+from pe_jax.digests import sha256_of_examples
 from pe_jax.evaluation import plots
-from pe_jax.evaluation.base import View, digest
+from pe_jax.evaluation.base import Evaluation, View
 from pe_jax.models.hf import public
 from pe_jax.rows import Rows
 
 log = logging.getLogger(__name__)
 
 
-def main(arguments: argparse.Namespace) -> None:
-    kind, names = arguments.evaluation, getattr(arguments, "runs", [])
-    evaluation = kind.of({name: getattr(arguments, name) for name in kind.declared()})
+def main(arguments: commands.Eval, evaluation: Evaluation) -> None:
     if arguments.plot:
         plots.check_name(storage.path(arguments.plot))
-    rows = evaluations.measure(evaluation, names)
+    rows = evaluations.measure(evaluation, arguments.runs)
     if not hosts.is_leader():
         return
     if arguments.plot:
         picture = plots.Picture(storage.path(arguments.plot))
     else:
         options = dataclasses.asdict(evaluation) | evaluation.recorded() | {"mesh": None, "trust_code": None}
-        picture = default_picture([arguments.out] if "out" in arguments else names, kind.name(), options)
-    show(kind.view, rows, picture, as_json=arguments.json)
+        folders = [str(options["out"])] if "out" in options else arguments.runs
+        picture = default_picture(folders, evaluation.name(), options)
+    show(evaluation.view, rows, picture, as_json=arguments.json)
 
 
 def show(view: View, rows: Rows, picture: plots.Picture, *, as_json: bool = False) -> None:
@@ -45,9 +45,9 @@ def show(view: View, rows: Rows, picture: plots.Picture, *, as_json: bool = Fals
         log.info("Saved the plot to %s", picture.path)
 
 
-def default_picture(runs: list[str], name: str, options: object) -> plots.Picture:
+def default_picture(runs: Sequence[str], name: str, options: object) -> plots.Picture:
     """In the one run or sweep that was named, or else here. It replaces only that of the same runs and options."""
     if len(runs) == 1 and not public.is_public(runs[0]):
-        return plots.Picture.unused(storage.path(runs[0]), name, digest(options))
+        return plots.Picture.unused(storage.path(runs[0]), name, sha256_of_examples(options))
     places = [run if run.startswith(public.PREFIX) else storage.absolute(run) for run in runs]
-    return plots.Picture.unused(storage.path("."), name, digest(options, places))
+    return plots.Picture.unused(storage.path("."), name, sha256_of_examples(options, places))

@@ -1,9 +1,9 @@
 """Writes a run or a public model as a folder that transformers loads."""
 
-import argparse
 import logging
 
 from pe_jax.api.models import Runs
+from pe_jax.cli import commands
 from pe_jax.data import hub
 from pe_jax.models.base import Model
 from pe_jax.runs import Trained, sources
@@ -11,7 +11,7 @@ from pe_jax.runs import Trained, sources
 log = logging.getLogger(__name__)
 
 
-def main(arguments: argparse.Namespace) -> None:
+def main(arguments: commands.Export) -> None:
     source = sources.one(arguments.run, trust_code=arguments.trust_code)
     is_narrow = (
         arguments.dtype or source.stored_dtype()

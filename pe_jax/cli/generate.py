@@ -1,6 +1,5 @@
 """Prints a prompt's continuation as it is made, or its translation; or writes it as MIDI."""
 
-import argparse
 import logging
 import sys
 
@@ -9,7 +8,7 @@ from etils import epath
 from pe_jax import hosts, storage, values
 from pe_jax.api import generation
 from pe_jax.api.models import Runs
-from pe_jax.cli import common
+from pe_jax.cli import commands, common
 from pe_jax.data import text
 from pe_jax.data.readers import music
 from pe_jax.data.tokenizers import Tokenizer
@@ -20,7 +19,7 @@ from pe_jax.models.language import TokenModel
 log = logging.getLogger(__name__)
 
 
-def main(arguments: argparse.Namespace) -> None:
+def main(arguments: commands.Generate) -> None:
     scaling = values.split(arguments.scaling)
     runs = Runs(arguments.runs, arguments.mesh, arguments.trust_code, scaling, dtype=arguments.dtype)
     (prompt, piece), shown = _prompt(arguments, runs), 0
@@ -56,7 +55,7 @@ def _print(part: str) -> None:
     print(printable(part, keep="\n\t") if sys.stdout.isatty() else part, end="", flush=True)
 
 
-def _prompt(arguments: argparse.Namespace, runs: Runs) -> tuple[str, epath.Path | None]:
+def _prompt(arguments: commands.Generate, runs: Runs) -> tuple[str, epath.Path | None]:
     """The prompt, and the MIDI file that it is from, if any."""
     path = None if arguments.prompt_file is None else storage.path(arguments.prompt_file)
     require(path is None or arguments.prompt is None, "give --prompt or --prompt-file, not both")

@@ -1,6 +1,5 @@
 """The process that a command runs in: its compilation cache, and its part in a job of many hosts."""
 
-import argparse
 import contextlib
 import logging
 import os
@@ -12,41 +11,43 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 
 from pe_jax import hosts, storage
-from pe_jax.cli.options import Place
 from pe_jax.errors import RunError, explain, printable
 from pe_jax.models import cpu
+from pe_jax.options import flag
 from pe_jax.training import inputs, launchers
 
 _GRACE = 5  # seconds that a host has to clear up, once another has failed
 _leaving = threading.Lock()
 
 # What may differ between hosts. A config is compared once it is read.
-_OWN = "coordinator", "host_index", "settings"
-_FILES = "prompt_file", "parser", "include_path"  # beside each `Place`
+_PER_HOST = "coordinator", "host_index", "settings"
 
 
 @contextlib.contextmanager
-def joined(command: str, arguments: argparse.Namespace) -> Iterator[None]:
-    """With many hosts, all start once they agree on the command and its inputs, and all end with one status."""
-    if "coordinator" in arguments:
+def joined(command: str, given: Mapping[str, Any], paths: Sequence[str | None]) -> Iterator[None]:
+    """With many hosts, all start once they agree on the command and its inputs, and all end with one status.
+
+    `given` has the value of each option, and `paths` has those values that name files.
+    """
+    if "coordinator" in given:
         cpu.keep_freed_memory()
-        launchers.connect(arguments.coordinator, arguments.hosts, arguments.host_index)
+        launchers.connect(given["coordinator"], given["hosts"], given["host_index"])
     if hosts.count() == 1:
-        if "topology" not in arguments:  # a program for chips that are not here cannot be loaded again
+        if "topology" not in given:  # a program for chips that are not here cannot be loaded again
             keep_compiled()
         yield
         return
     with _watched():
         launchers.share_gpus()
         _quieten()
-        _agree(command, arguments)
+        _agree(command, given, paths)
         yield
 
 
@@ -68,17 +69,16 @@ def keep_compiled() -> None:
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
 
 
-def _agree(command: str, arguments: argparse.Namespace) -> None:
-    given = {key: value for key, value in vars(arguments).items() if key not in _OWN}
+def _agree(command: str, given: Mapping[str, Any], paths: Sequence[str | None]) -> None:
+    shared = {key: value for key, value in given.items() if key not in _PER_HOST}
     hosts.agree({"the command": command})
-    hosts.agree({"RUN" if key == "runs" else f"--{key.replace('_', '-')}": x for key, x in given.items()})
+    hosts.agree({"RUN" if key == "runs" else flag(key): value for key, value in shared.items()})
     devices = f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"
     facts: dict[str, object] = {"the hardware": devices, **inputs.of_software()}
     for name in filter(None, [*given.get("runs", ()), given.get("against")]):
         facts |= inputs.of_model(name)
-    for key, value in given.items():
-        if isinstance(value, Place) or (value and key in _FILES):
-            facts |= inputs.of_files(value)
+    for path in filter(None, [*paths, given.get("parser")]):
+        facts |= inputs.of_files(path)
     hosts.agree(facts)
 
 

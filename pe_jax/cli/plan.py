@@ -1,11 +1,10 @@
 """Compiles a config's training step with the real compiler, for chips that this machine need not have."""
 
-import argparse
 from typing import Any
 
 import jax
 
-from pe_jax.cli import common
+from pe_jax.cli import commands, common
 from pe_jax.config import loading
 from pe_jax.console import stdout
 from pe_jax.models import sharding
@@ -14,7 +13,7 @@ from pe_jax.training import planning
 _LARGEST = 8  # collectives in the table; the JSON has them all
 
 
-def main(arguments: argparse.Namespace) -> None:
+def main(arguments: commands.Plan) -> None:
     configs = loading.load(arguments.settings).runs
     jax.config.update("jax_platforms", "cpu")  # so that the accelerator's library does not look for a chip
     if len(configs) == 1:

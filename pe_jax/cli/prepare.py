@@ -1,12 +1,10 @@
 """Tokenises the corpus of a config, as training would, and prints where the result is."""
 
-import argparse
-
-from pe_jax.cli import common
+from pe_jax.cli import commands, common
 from pe_jax.config import loading
 
 
-def main(arguments: argparse.Namespace) -> None:
+def main(arguments: commands.Prepare) -> None:
     wholes = (config.make_task().dataset for config in loading.load(arguments.settings).runs)
     datasets = (part for whole in wholes for part in whole.parts.values() or [whole])
     rows = [

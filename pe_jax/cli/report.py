@@ -1,14 +1,12 @@
 """Writes a report, and prints its tables."""
 
-import argparse
-
 from pe_jax import storage
 from pe_jax.api import reports
-from pe_jax.cli import common
+from pe_jax.cli import commands, common
 from pe_jax.reports.layout import Layout
 
 
-def main(arguments: argparse.Namespace) -> None:
+def main(arguments: commands.Report) -> None:
     chosen = Layout(
         arguments.baseline, arguments.best, arguments.row, arguments.table, dict(arguments.rename)
     )

@@ -1,24 +1,23 @@
 """Draws encodings, and prints what each costs."""
 
-import argparse
-
 from pe_jax import storage
 from pe_jax.api import encodings
-from pe_jax.cli import common
+from pe_jax.cli import commands, common
 from pe_jax.console import stderr, stdout
+from pe_jax.digests import sha256_of_examples
 from pe_jax.evaluation import plots
-from pe_jax.evaluation.base import digest
 from pe_jax.evaluation.show import figure
 
 _COLUMNS = {"encoding": "", "parameters a layer": ",", "at the input": ",", "FLOPs a token": ",.0f"}
 _COLUMNS |= {"cache, bytes a token": ",", "kernels": ""}
 
 
-def main(arguments: argparse.Namespace) -> None:
+def main(arguments: commands.Show) -> None:
     sizes = {name: getattr(arguments, name) for name in ("heads", "head_dim", "train_length", "length")}
     rows = encodings.show(arguments.encodings, arguments.out, **sizes)
     if arguments.out is None:
-        picture = plots.Picture.unused(storage.path("."), "encodings", digest(arguments.encodings, sizes))
+        subject = sha256_of_examples(arguments.encodings, sizes)
+        picture = plots.Picture.unused(storage.path("."), "encodings", subject)
         picture.save(figure.draw(rows))
     stderr.print(f"Wrote {arguments.out or picture.path}")
     if arguments.json:

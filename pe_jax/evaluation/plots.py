@@ -6,7 +6,7 @@ import itertools
 import logging
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,6 +108,11 @@ def dots(
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def of_dots(key: str | None, value: str, error: str | None) -> Callable[[Rows], Figure]:
+    """`dots`, as a view's plot."""
+    return lambda rows: dots(rows, key, value, error)
 
 
 def legend(figure: Figure, entries: Sequence[tuple[str, Any]]) -> None:

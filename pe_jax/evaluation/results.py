@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from pe_jax import storage
+from pe_jax import options, storage
 from pe_jax.data import text
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import UserError, require, require_choice
-from pe_jax.evaluation import EVALUATIONS, options
-from pe_jax.evaluation.base import Evaluation, digest
+from pe_jax.evaluation import EVALUATIONS, named
+from pe_jax.evaluation.base import Evaluation
 from pe_jax.rows import COUNTS, Row, Rows
 
 FORMAT = 1
@@ -69,7 +70,7 @@ def recall(folder: epath.Path, asked: Row, inputs: str, name: str) -> Rows | Non
 
 
 def _place(folder: epath.Path, rows: Rows) -> epath.Path:
-    label = digest(*(rows[0][key] for key in ("options", "variant", "step")), _targets(rows))
+    label = sha256_of_examples(*(rows[0][key] for key in ("options", "variant", "step")), _targets(rows))
     return folder / f"{rows[0]['evaluation']}.{label}.json"
 
 
@@ -111,7 +112,7 @@ def _check(row: Row, first: Row, where: str) -> None:
         version == FORMAT, f"{where}: it has format {version!r:.20}, and this reads {FORMAT}: upgrade pe_jax"
     )
     require_choice(f"evaluation in {where}:", row["evaluation"], EVALUATIONS)
-    summary = EVALUATIONS[row["evaluation"]].view.summary
+    summary = named(row["evaluation"]).view.summary
     kinds: dict[str, Any] = {"run": str, "settings": str, "variant": str | None}
     kinds |= {"step": int | None, "targets": str | None}
     kinds |= {key: int if isinstance(first.get(key), int) or key == "length" else str for key in summary.by}
@@ -139,7 +140,7 @@ def _respelled(row: Row) -> str:
     """A row with no `options` has its settings as they were typed. They are read as the command line would."""
     if "options" in row or row["settings"] == IN_TRAINING:
         return row["settings"]
-    kind = EVALUATIONS[row["evaluation"]]
+    kind = named(row["evaluation"])
     names = {options.flag(name): name for name in kind.declared()}
     _, *parts = re.split(f"(?:^| )({'|'.join(names)}) ", row["settings"])
     try:

@@ -1,11 +1,11 @@
 """Writes a report's files, and replaces none but its own."""
 
-import hashlib
 import json
 
 from etils import epath
 
 from pe_jax import storage
+from pe_jax.digests import sha256
 from pe_jax.errors import require
 from pe_jax.evaluation import plots
 from pe_jax.reports import figures, formats, latex
@@ -21,7 +21,7 @@ def write(report: Report, folder: epath.Path) -> None:
     known = storage.read_manifest(manifest, FORMAT, "files")["files"] if manifest.exists() else {}
     is_whole = isinstance(known, dict) and all(isinstance(each, list) for each in known.values())
     require(is_whole, f"{manifest} is damaged: give another --out")
-    present = {name: _digest((folder / name).read_bytes()) for name in contents if (folder / name).exists()}
+    present = {name: sha256((folder / name).read_bytes()) for name in contents if (folder / name).exists()}
     foreign = [name for name, digest in present.items() if digest not in known.get(name, ())]
     require(
         not foreign,
@@ -29,7 +29,7 @@ def write(report: Report, folder: epath.Path) -> None:
         "written, or which changed since. Move what is in the way, or give another --out",
     )
     # It comes first and knows both versions, so that a report that is stopped halfway can be made again.
-    known |= {name: [_digest(content), present.get(name)] for name, content in contents.items()}
+    known |= {name: [sha256(content), present.get(name)] for name, content in contents.items()}
     listing = json.dumps({"format": FORMAT, "files": known}, indent=1) + "\n"
     storage.write_files(folder, {MANIFEST: listing.encode()} | contents)
 
@@ -46,7 +46,3 @@ def _contents(report: Report) -> dict[str, bytes]:
     for suffix, text in {"md": formats.markdown, "tex": latex.tables, "html": formats.page}.items():
         contents[f"report.{suffix}"] = text(sections, report.warnings).encode()
     return contents | {"report.csv": formats.spreadsheet(report.tables).encode()}
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

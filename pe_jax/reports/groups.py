@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pe_jax.evaluation.base import digest
+from pe_jax.digests import sha256_of_examples
 from pe_jax.evaluation.results import IN_TRAINING, Result, distinct
 from pe_jax.reports import naming
 from pe_jax.reports.tables import Estimate, Grid, Seed, Table, in_words, summarise
@@ -183,9 +183,9 @@ def _alike(by_group: Mapping[str, list[tuple[Result, Seed]]]) -> dict[str, list[
         steps, targets = {result.step for result, _ in own}, {result.targets for result, _ in own}
         for result, seed in own:
             marks = [f"step {result.step}"] * (len(steps) > 1)
-            marks += [f"targets {digest(result.targets)[:6] if result.targets else 'unknown'}"] * (
-                len(targets) > 1
-            )
+            marks += [
+                f"targets {sha256_of_examples(result.targets)[:6] if result.targets else 'unknown'}"
+            ] * (len(targets) > 1)
             parts[f"{name} ({', '.join(marks)})" if marks else name].append(seed)
     return parts
 

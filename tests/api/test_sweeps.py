@@ -32,10 +32,10 @@ def folder(swept, tmp_path, monkeypatch):
     return shutil.copytree(swept[0], tmp_path / "runs")
 
 
-def differences(table):
-    """Each rate in the order of the table, with its last signed figure, which is its difference if it has one."""
+def differences(table, gains=0):
+    """Each rate in the order of the table, with its difference if it has one: the signed figure after any `gains`."""
     lines = [line for line in table.splitlines() if "learning_rate=" in line]
-    return [(re.search(r"learning_rate=(\S+)", x)[1], re.findall(r" [+-]\d\.\d+", x)[1:]) for x in lines]
+    return [(re.search(r"learning_rate=(\S+)", x)[1], re.findall(r" [+-]\d\.\d+", x)[gains:]) for x in lines]
 
 
 def test_a_retry_and_an_evaluation_show_the_other_runs_against_one_baseline(swept, folder, capsys):
@@ -50,7 +50,7 @@ def test_a_retry_and_an_evaluation_show_the_other_runs_against_one_baseline(swep
     (first, none), (second, (gap,)) = differences(trained)
     assert (first, none, second) == ("3e-3", [], "1e-3")
     assert float(gap) > 0
-    assert differences(evaluated) == differences(trained)
+    assert differences(evaluated, gains=1) == differences(trained)
 
 
 def test_a_report_marks_the_run_that_diverged_and_never_chooses_it(folder, monkeypatch):

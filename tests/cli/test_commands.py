@@ -11,6 +11,7 @@ from tests import processes
 def test_a_sweep_trains_compares_and_plots(tiny, tmp_path, capsys):
     assert main(["train", "quickstart", *tiny, f"run_dir={tmp_path}", "train.steps=2"]) == 0
     table = capsys.readouterr().out
+    assert table.split("\n")[0].split() == ["run", "length", "loss", "difference", "+/-", "perplexity"]
     assert "encoding=rope" in table
     assert "encoding=pope" in table
     assert (tmp_path / "length.png").read_bytes().startswith(b"\x89PNG")

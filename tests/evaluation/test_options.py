@@ -1,7 +1,3 @@
-import ast
-import importlib.util
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -56,27 +52,9 @@ def test_a_mistake_or_an_absurd_size_is_refused_before_any_work(name, run, optio
 
 
 def test_every_whole_number_has_a_limit():
-    for name, kind in EVALUATIONS.items():
+    for name in EVALUATIONS:
+        kind = evaluation.named(name)
         assert kind.name() == name
-        for key, (annotation, _, about) in kind.declared().items():
-            assert about.bounds or "int" not in str(annotation), f"{name} --{key}"
+        for key, option in kind.declared().items():
+            assert option.bounds or "int" not in str(option.annotation), f"{name} --{key}"
     assert tuple(needles.KINDS) == retrieval.KINDS
-
-
-def test_only_modules_are_imported_lazily():
-    """A function or a class would fail only when its line ran."""
-    blocks = [
-        node.body
-        for path in Path(evaluation.__file__).parent.rglob("*.py")
-        for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.With)
-    ]
-    names = {
-        f"{x.module}.{y.name}"
-        for body in blocks
-        for x in body
-        if isinstance(x, ast.ImportFrom)
-        for y in x.names
-    }
-    assert "pe_jax.evaluation.plots" in names
-    assert [name for name in names if not importlib.util.find_spec(name)] == []

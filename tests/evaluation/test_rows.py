@@ -18,7 +18,7 @@ import pe_jax as pe
 from pe_jax.cli import main
 from pe_jax.data.prepared.dataset import Split
 from pe_jax.data.tokenizers import Bytes
-from pe_jax.evaluation import EVALUATIONS
+from pe_jax.evaluation import EVALUATIONS, named
 from pe_jax.models.heads.classifier import Classifier
 from pe_jax.models.heads.translator import Translator
 from pe_jax.models.language import LanguageModel
@@ -176,7 +176,7 @@ def test_no_evaluation_is_left_out():
 
 
 def test_results_are_stored_under_the_name_that_reports_look_up():
-    assert [kind.name() for kind in EVALUATIONS.values()] == list(EVALUATIONS)
+    assert [named(name).name() for name in EVALUATIONS] == list(EVALUATIONS)
 
 
 if __name__ == "__main__":

@@ -13,13 +13,13 @@ from etils import epath
 from scipy import stats
 
 from pe_jax.errors import UserError
-from pe_jax.evaluation import EVALUATIONS, plots
+from pe_jax.evaluation import EVALUATIONS, named, plots
 from pe_jax.evaluation.results import IN_TRAINING, Result
 from pe_jax.reports import figures, files, formats, latex, layout, naming
 from pe_jax.reports.groups import Member, Training
 from pe_jax.reports.tables import Grid
 
-SUMMARIES = {name: kind.view.summary for name, kind in EVALUATIONS.items()}
+SUMMARIES = {name: named(name).view.summary for name in EVALUATIONS}
 RATE = "train.learning_rate"
 ODD = [
     "$x^2$ & 5%",

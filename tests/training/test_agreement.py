@@ -1,6 +1,5 @@
 """Hosts as threads, which talk through a real coordinator on loopback."""
 
-import argparse
 import itertools
 import shutil
 import threading
@@ -11,7 +10,6 @@ from jax._src.lib import _jax
 
 from pe_jax import hosts
 from pe_jax.cli import job
-from pe_jax.cli.options import Place
 from pe_jax.config import loading
 from pe_jax.errors import RunError, UserError
 from pe_jax.training import inputs, loop
@@ -105,7 +103,7 @@ def test_trainers_agree_on_every_setting_but_their_cache(on_hosts, tiny):
 def test_commands_agree_on_their_options(on_hosts, change, named):
     def work(index):
         given = {"command": "generate", "top_k": None, "host_index": 0} | (change if index == 1 else {})
-        job._agree(given.pop("command"), argparse.Namespace(**given))
+        job._agree(given.pop("command"), given, [])
 
     assert on_hosts(work) == [named and f"UserError: the hosts differ: {named}"] * 3
 
@@ -118,12 +116,12 @@ def test_what_a_host_reads_for_itself_is_compared(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("{}")
     read += [f"sweep/run/{x}" for x in ("run.json", "tokenizer.model", "checkpoints/4/_CHECKPOINT_METADATA")]
-    given = {"runs": ["sweep"], "against": "public", "data": Place("text*"), "sets": Place("pair")}
+    given = {"runs": ["sweep"], "against": "public", "data": "text*", "sets": "pair", "prompt_file": "prompt"}
 
     def facts():
         found = {}
         monkeypatch.setattr(hosts, "agree", found.update)
-        job._agree("eval", argparse.Namespace(**given, prompt_file="prompt"))
+        job._agree("eval", given, ["text*", "pair", "prompt", None])
         return found
 
     assert facts().items() >= inputs.of_software().items()

@@ -1,33 +1,22 @@
 """How well does an absolute encoding tell its positions apart? The measures are ours, and ignore its scale."""
 
-from __future__ import annotations
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from scipy import special
 
-import dataclasses
-from typing import TYPE_CHECKING
-
-from etils import epy
-
+from pe_jax import options
+from pe_jax.digests import sha256_of_examples
+from pe_jax.encodings import compose, limits, parse, penorm
+from pe_jax.encodings.base import Encoding, Params
 from pe_jax.errors import require
-from pe_jax.evaluation import options
-from pe_jax.evaluation.base import Job, Progress, Runs, ScaledModelEvaluation, View, digest
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.base import Job, Progress, Runs, ScaledModelEvaluation, View
+from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.models import base as models
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from matplotlib.figure import Figure
-
-    from pe_jax.encodings.base import Encoding, Params
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import jax
-    import jax.numpy as jnp
-    import numpy as np
-    from scipy import special
-
-    from pe_jax.encodings import compose, limits, parse, penorm
-    from pe_jax.evaluation import plots
-    from pe_jax.models import base as models
 
 LONGEST = 8192  # all pairs are compared
 
@@ -92,10 +81,7 @@ def plot(rows: Rows) -> Figure:
     return figure
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Discriminability(ScaledModelEvaluation):
-    """How well an absolute encoding tells its positions apart."""
-
     takes_runs = None
 
     encoding: tuple[str, ...] | None = options.option(
@@ -119,10 +105,11 @@ class Discriminability(ScaledModelEvaluation):
                 (self.scaling, self.mesh, self.dtype) == (("none",), None, None),
                 "--dtype, --scaling and --mesh need a run",
             )
-            return [Job(None, digest(self.length or _SIZE), self._of_encodings)]
+            return [Job(None, sha256_of_examples(self.length or _SIZE), self._of_encodings)]
         require(not self.width, "--width cannot apply to a run, which has its own")
         return [
-            Job(x, digest(self.length or x.train_length), self._of_run) for x in runs.models(models.Model)
+            Job(x, sha256_of_examples(self.length or x.train_length), self._of_run)
+            for x in runs.models(models.Model)
         ]
 
     def _of_run(self, loaded: LoadedModel, progress: Progress) -> Rows:

@@ -1,26 +1,16 @@
 """How far back does each layer attend?"""
 
-from __future__ import annotations
-
 import collections
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
+from matplotlib.figure import Figure
 
+from pe_jax.evaluation import plots, statistics
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.base import Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.evaluation import plots, statistics
 
 
 def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progress) -> Rows:
@@ -61,8 +51,6 @@ def plot(rows: Rows) -> Figure:
 
 
 class Distance(Analysis):
-    """How far back each layer attends."""
-
     measure = staticmethod(evaluate)
     view = View(
         {"run": "", "layer": "d", "kind": "", "mean_distance": ".1f"},

@@ -1,34 +1,24 @@
 """How unlike are two models' attention patterns? The measure is that of Kazemnejad et al. (arXiv 2305.19466)."""
 
-from __future__ import annotations
-
 import collections
-import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from scipy import special
 
+from pe_jax import options
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import options
+from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
-from pe_jax.evaluation.base import Job, Progress, Runs, View, digest, no_progress
+from pe_jax.evaluation.base import Job, Progress, Runs, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.models import capture, language
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-    from scipy import special
-
-    from pe_jax.evaluation import plots
-    from pe_jax.models import capture, language
 
 
 def evaluate(
@@ -68,10 +58,7 @@ def plot(rows: Rows) -> Figure:
     return plots.panels(rows, "title", "run", "layer", {"divergence": "least divergence (nats)"})
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Divergence(Analysis):
-    """How unlike two models' attention patterns are."""
-
     against: str = options.option("the model to compare each with", options.REQUIRED, metavar="RUN")
 
     view = View(
@@ -94,4 +81,4 @@ class Divergence(Analysis):
         chosen, theirs = list(map(self.sample, models)), other.load()
         for source, sample in zip(models, chosen, strict=True):
             measure = functools.partial(evaluate, other=theirs, sample=sample)
-            yield Job(source, digest(sample.digest, other.step), measure)
+            yield Job(source, sha256_of_examples(sample.digest, other.step), measure)

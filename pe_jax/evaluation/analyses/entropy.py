@@ -1,29 +1,18 @@
 """How flat is attention, by position? A NoPE model fails where it flattens (Wang et al., arXiv 2404.12224)."""
 
-from __future__ import annotations
-
 import collections
-import dataclasses
 import math
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
+from matplotlib.figure import Figure
+from scipy import special
 
+from pe_jax.evaluation import plots, statistics
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.base import Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-    from scipy import special
-
-    from pe_jax.evaluation import plots, statistics
 
 
 def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progress) -> Rows:
@@ -53,10 +42,7 @@ def plot(rows: Rows) -> Figure:
     return plots.panels(rows, "run", "layer", "position", {"entropy": "entropy (bits)"}, log=True)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Entropy(Analysis):
-    """How flat attention is, by position."""
-
     multiple = 4
 
     length: int | None = samples.length_option(multiple)

@@ -1,32 +1,23 @@
 """How much each layer's queries and keys use each frequency of RoPE or PoPE, and PoPE's learned phases."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from matplotlib import ticker
+from matplotlib.figure import Figure
 
+from pe_jax.encodings import angles, base, compose, pope, rope
 from pe_jax.errors import require
+from pe_jax.evaluation import plots, statistics
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.base import ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import jax.numpy as jnp
-    import numpy as np
-    from matplotlib import ticker
-
-    from pe_jax.encodings import angles, base, compose, pope, rope
-    from pe_jax.evaluation import plots, statistics
 
 BANDS = "fast", "middle", "slow"  # thirds of the frequencies
 
@@ -101,8 +92,6 @@ def _sizes(encoding: rope.RoPE | pope.PoPE, x: Float[Array, "B T H D"]) -> Float
 
 
 class Frequencies(Analysis):
-    """Which frequencies of RoPE or PoPE each layer uses."""
-
     measure = staticmethod(evaluate)
     view = View(
         {"run": "", "layer": "d", "band": "", "query": ".3f", "key": ".3f", "phase": ".3f"},

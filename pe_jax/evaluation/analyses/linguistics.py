@@ -1,35 +1,25 @@
 """Linear probes of frozen final states for linguistic phenomena, each beside a control task."""
 
-from __future__ import annotations
-
 import collections
-import dataclasses
 import itertools
 import logging
 import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
+from jaxtyping import Float, Int
 
+from pe_jax import options
+from pe_jax.data.readers import phenomena as readers
+from pe_jax.data.readers.phenomena import Phenomena
+from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, packing, plots, statistics
+from pe_jax.evaluation.analyses import ridge
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from jaxtyping import Float, Int
-
-    from pe_jax.data.readers.phenomena import Phenomena
-    from pe_jax.data.tokenizers import Tokenizer
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data.readers import phenomena as readers
-    from pe_jax.evaluation import packing, statistics
-    from pe_jax.evaluation.analyses import ridge
 
 log = logging.getLogger(__name__)
 
@@ -149,10 +139,7 @@ def _features(loaded: LoadedModel, phenomena: Phenomena, progress: Progress) -> 
     return found
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Linguistics(base.ScaledModelEvaluation):
-    """Linear probes for linguistic phenomena, with wins and losses."""
-
     treebank: str | None = options.path("CoNLL-U files, for parts of speech, features, relations and depth")
     blimp: str | None = options.path("BLiMP's folder, for each of its paradigms")
     sets: str | None = options.path("your own .jsonl files")
@@ -170,7 +157,7 @@ class Linguistics(base.ScaledModelEvaluation):
             "selectivity": "+.3f",
         }
         | {"difference": "+.3f", "verdict": "", "items": ",", "left_out": ","},
-        base.dots("phenomenon", "f1", "f1_margin"),
+        plots.of_dots("phenomenon", "f1", "f1_margin"),
         Summary(("phenomenon",), (Metric("f1"), Metric("selectivity"))),
         compare=compare,
         table_rows=with_totals,
@@ -195,5 +182,5 @@ class Linguistics(base.ScaledModelEvaluation):
             rows = evaluate(loaded, kept, progress)
             return [row | {"left_out": len(found[row["phenomenon"]]) - row["items"]} for row in rows]
 
-        targets = digest({name: [item[:3] for item in items] for name, items in kept.items()})
+        targets = sha256_of_examples({name: [item[:3] for item in items] for name, items in kept.items()})
         return [Job(source, targets, measure) for source in models]

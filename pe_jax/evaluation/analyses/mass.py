@@ -1,33 +1,22 @@
 """Where does attention go while a model retrieves? The four parts are those of Yang et al. (arXiv 2501.18795)."""
 
-from __future__ import annotations
-
 import collections
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
+from matplotlib.figure import Figure
 
+from pe_jax import options
 from pe_jax.errors import require
-from pe_jax.evaluation import options
+from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses.samples import Sampled
 from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.evaluation.measures.retrieval import KINDS, Grid, digest_of
+from pe_jax.models import capture
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-    from pe_jax.tasks.needles import Problem
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.evaluation import plots
-    from pe_jax.models import capture
+from pe_jax.tasks.needles import Problem
 
 PARTS = "beginning", "needle", "context", "end"
 
@@ -80,10 +69,7 @@ def plot(rows: Rows) -> Figure:
     return figure
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Mass(Sampled):
-    """Where attention goes during retrieval, by kind of layer."""
-
     task: str = options.option("the kind of needle", "passkey", choices=KINDS)
 
     view = View(

@@ -1,33 +1,23 @@
 """Can a token's position be read from a layer's state? The probe follows Haviv et al. (arXiv 2203.16634)."""
 
-from __future__ import annotations
-
 import collections
-import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from etils import epy
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int
+from matplotlib.figure import Figure
+from scipy import fft
 
+from pe_jax.digests import sha256_of_examples
+from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import jax
-    import jax.numpy as jnp
-    import numpy as np
-    import optax
-    from scipy import fft
-
-    from pe_jax.evaluation import plots
 
 _CLASSES = 128  # at most; a longer range of positions has that many evenly spaced ones probed
 _STAGES, _STEPS, _BATCH, _RATE, _WIDEST = 15, 20, 256, 3e-3, 512
@@ -126,10 +116,7 @@ def _fit_and_guess(known: Array, unknown: Array) -> Array:
     return median(jax.tree.map(lambda x: x[errors.argmin()], fits), unknown)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Probes(Analysis):
-    """Whether position can be read from each layer."""
-
     multiple = 2
 
     length: int | None = samples.length_option(multiple)
@@ -145,4 +132,5 @@ class Probes(Analysis):
 
     def jobs(self, models: Sequence[ModelSource]) -> Iterator[Job]:
         """Stored results that scored the likeliest place have another digest, and are never averaged with these."""
-        return (job._replace(targets=digest(job.targets, "median")) for job in super().jobs(models))
+        for job in super().jobs(models):
+            yield job._replace(targets=sha256_of_examples(job.targets, "median"))

@@ -4,31 +4,22 @@ With no encoding, a head's mean logit at lag d is the inner product of W_Q W_K^T
 G(d) = mean of x_t x_(t-d)^T, times the scale. We know only a summary of the paper, so the details are ours.
 """
 
-from __future__ import annotations
-
 import collections
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
 
 from pe_jax.errors import require
+from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.base import Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.models import blocks, variants
+from pe_jax.models.capture import Captured
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-    from pe_jax.models.capture import Captured
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.evaluation import plots
-    from pe_jax.models import blocks, variants
 
 _NEAR = (1, 2, 3, 4)
 _DRAWS = 32
@@ -120,8 +111,6 @@ def _projections(layer: Captured) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Readout(Analysis):
-    """Each head's mean logit by lag, and its alignment with the lag moment."""
-
     measure = staticmethod(evaluate)
     view = View(
         {

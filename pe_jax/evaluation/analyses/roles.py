@@ -1,31 +1,21 @@
 """Which term of the three-stream logit does each head rely on? The paper's equation is not known: this is ours."""
 
-from __future__ import annotations
-
 import collections
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
+from flax import nnx
+from matplotlib.figure import Figure
+from scipy import special
 
+from pe_jax.encodings import streams
 from pe_jax.errors import require
+from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.base import ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.models.capture import Captured
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-    from pe_jax.models.capture import Captured
-
-with epy.lazy_imports():
-    import numpy as np
-    from flax import nnx
-    from scipy import special
-
-    from pe_jax.encodings import streams
-    from pe_jax.evaluation import plots
 
 TERMS = "semantic", "absolute", "relative"
 
@@ -85,8 +75,6 @@ def _attention(layer: Captured, queries: np.ndarray) -> np.ndarray:
 
 
 class Roles(Analysis):
-    """Which term each head of a three-stream encoder relies on."""
-
     measure = staticmethod(evaluate)
     view = View(
         {"run": "", "layer": "d", "head": "d", "role": ""} | dict.fromkeys(TERMS, ".2f") | {"total": ".3f"},

@@ -1,33 +1,24 @@
 """Held-out sequences to look inside a model with."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from etils import epy
+import numpy as np
+from jaxtyping import Bool, Int
 
+from pe_jax import options
+from pe_jax.data import per_token
+from pe_jax.data.prepared.dataset import Split
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, digest, no_progress
+from pe_jax.evaluation import base, statistics
+from pe_jax.evaluation.base import Job, ModelSource, Progress, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.models import capture
+from pe_jax.models.capture import Captured
 from pe_jax.rows import Rows
-
-if TYPE_CHECKING:
-    from jaxtyping import Bool, Int
-
-    from pe_jax.data.prepared.dataset import Split
-    from pe_jax.evaluation.loaded import LoadedModel
-    from pe_jax.models.capture import Captured
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data import per_token
-    from pe_jax.evaluation import statistics
-    from pe_jax.models import capture
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +31,7 @@ class Sample(NamedTuple):
 
     @property
     def digest(self) -> str:
-        return digest(per_token.ids(self.tokens))
+        return sha256_of_examples(per_token.ids(self.tokens))
 
 
 def typical_length(split: Split) -> int:
@@ -119,7 +110,6 @@ def sequences_option(default: int) -> Any:
     return options.count("how many to read", default, most=2**16)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampled(base.ScaledModelEvaluation):
     """An evaluation that looks inside each model, on some sequences."""
 
@@ -139,7 +129,6 @@ class Sampled(base.ScaledModelEvaluation):
         return chosen
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Analysis(Sampled):
     """One whose sequences are held-out text. A subclass has `measure(loaded, sample, progress)`."""
 

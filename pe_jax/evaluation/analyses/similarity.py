@@ -1,31 +1,21 @@
 """Are the states of nearby tokens more alike than those of distant ones? (Zuo et al., arXiv 2501.00073)"""
 
-from __future__ import annotations
-
 import collections
 import math
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from scipy import stats
 
+from pe_jax.evaluation import plots, statistics
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.base import Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
 
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-
-    States = Float[np.ndarray, "B T D"]
-
-with epy.lazy_imports():
-    import numpy as np
-    from scipy import stats
-
-    from pe_jax.evaluation import plots, statistics
+States = Float[np.ndarray, "B T D"]
 
 
 def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progress) -> Rows:
@@ -78,8 +68,6 @@ def _unit(x: States) -> States:
 
 
 class Similarity(Analysis):
-    """How alike the residual stream is, by lag."""
-
     measure = staticmethod(evaluate)
     view = View(
         {"run": "", "stream": "", "layer": "d", "adjacency": ".3f", "cosine": ".3f"},

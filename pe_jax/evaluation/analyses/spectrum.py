@@ -1,34 +1,24 @@
 """The shape of absolute position: its principal components, and their frequencies."""
 
-from __future__ import annotations
-
 import collections
-from typing import TYPE_CHECKING
 
-from etils import epy
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+from matplotlib import ticker
+from matplotlib.figure import Figure
+from scipy import fft
 
 from pe_jax.errors import require
+from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.base import ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.models.base import Model
 from pe_jax.rows import Metric, Rows, Summary
 
-if TYPE_CHECKING:
-    from jaxtyping import Float
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-    from pe_jax.models.base import Model
-
-    Matrix = Float[np.ndarray, "rows width"]
-
-with epy.lazy_imports():
-    import jax.numpy as jnp
-    import numpy as np
-    from matplotlib import ticker
-    from scipy import fft
-
-    from pe_jax.evaluation import plots
+Matrix = Float[np.ndarray, "rows width"]
 
 _COMPONENTS = 8
 _LOW_BINS = 5  # of a cosine transform: up to two cycles over the whole length
@@ -102,8 +92,6 @@ def plot(rows: Rows) -> Figure:
 
 
 class Spectrum(Analysis):
-    """The principal components of absolute position, and their frequencies."""
-
     measure = staticmethod(evaluate)
     view = View(
         {"run": "", "layer": "d", "component": "d", "variance": ".3f", "cumulative": ".3f"}

@@ -1,31 +1,19 @@
 """What does each layer know of a text's structure? The three targets are those of arXiv 2605.30022."""
 
-from __future__ import annotations
-
 import collections
-import dataclasses
 import re
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
+from jaxtyping import Bool, Float
+from matplotlib.figure import Figure
 
-from pe_jax.evaluation.analyses import samples
+from pe_jax.data import per_token
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.analyses import ridge, samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.base import Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from jaxtyping import Bool, Float
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data import per_token
-    from pe_jax.evaluation import plots
-    from pe_jax.evaluation.analyses import ridge
 
 TARGETS = "position", "segment", "progress"
 
@@ -71,10 +59,7 @@ def plot(rows: Rows) -> Figure:
     return plots.panels(samples.by_stream(rows), "target", "run", "layer", {"r_squared": "R\u00b2"})
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Structure(Analysis):
-    """Linear probes for position, segment and progress within it."""
-
     sequences: int = samples.sequences_option(256)
 
     measure = staticmethod(evaluate)

@@ -1,31 +1,19 @@
 """The angles between the directions of position and of meaning, in a model that adds the two."""
 
-from __future__ import annotations
-
 import collections
-import dataclasses
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
+from matplotlib.figure import Figure
+from scipy import linalg
 
 from pe_jax.errors import require
+from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
-from pe_jax.evaluation.analyses.spectrum import table
+from pe_jax.evaluation.analyses.spectrum import Matrix, table
 from pe_jax.evaluation.base import ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.analyses.spectrum import Matrix
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-    from scipy import linalg
-
-    from pe_jax.evaluation import plots
 
 _MEANINGS = 16  # the most dimensions of a semantic subspace
 
@@ -76,10 +64,7 @@ def _angles(first: Matrix, second: Matrix) -> np.ndarray:
     return np.degrees(linalg.subspace_angles(first, second))[::-1]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Subspaces(Analysis):
-    """The angles between the directions of position and of meaning."""
-
     sequences: int = samples.sequences_option(64)
 
     measure = staticmethod(evaluate)

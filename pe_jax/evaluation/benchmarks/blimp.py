@@ -1,28 +1,19 @@
 """Asks which sentence of each of BLiMP's minimal pairs is the likelier."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
 
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax import options
+from pe_jax.data import tokenizers
+from pe_jax.data.benchmarks import blimp
+from pe_jax.data.tokenizers import Tokens
+from pe_jax.digests import sha256_of_examples
+from pe_jax.evaluation import base, plots, scoring, statistics
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.data.tokenizers import Tokens
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data import tokenizers
-    from pe_jax.data.benchmarks import blimp
-    from pe_jax.evaluation import scoring, statistics
 
 
 def evaluate(
@@ -53,10 +44,7 @@ def _from_first_difference(loaded: LoadedModel, sentences: Sequence[Tokens]) -> 
     return [scoring.Request(tokens, start) for tokens in sentences]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Blimp(base.ScaledModelEvaluation):
-    """Grammar, by BLiMP's minimal pairs."""
-
     default_scoring = "causal", "conditional"
 
     data: str = options.path("BLiMP's folder of .jsonl files, or one", options.REQUIRED)
@@ -66,11 +54,11 @@ class Blimp(base.ScaledModelEvaluation):
 
     view = View(
         {"run": "", "paradigm": "", "accuracy": ".3f", "standard_error": ".3f", "items": ","},
-        base.dots("paradigm", "accuracy", "standard_error"),
+        plots.of_dots("paradigm", "accuracy", "standard_error"),
         Summary(("paradigm",), (Metric("accuracy"),), title="BLiMP"),
     )
 
     def jobs(self, models: Sequence[ModelSource]) -> list[Job]:
         paradigms = [each._replace(pairs=each.pairs[: self.limit]) for each in blimp.read(self.data)]
-        targets, measure = digest(paradigms), functools.partial(evaluate, paradigms=paradigms)
+        targets, measure = sha256_of_examples(paradigms), functools.partial(evaluate, paradigms=paradigms)
         return [Job(source, targets, measure) for source in models]

@@ -1,27 +1,18 @@
 """Asks which answer is the likeliest, in PIQA, ARC, HellaSwag or the Children's Book Test."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
 
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax import options
+from pe_jax.data.benchmarks import choice
+from pe_jax.digests import sha256_of_examples
+from pe_jax.evaluation import base, plots, scoring, statistics
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data.benchmarks import choice
-    from pe_jax.evaluation import scoring, statistics
 
 
 def evaluate(
@@ -63,10 +54,7 @@ def evaluate(
     return statistics.with_mean(rows, "benchmark", "normalised", "chance") if len(rows) > 1 else rows
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Choice(base.ScaledModelEvaluation):
-    """Multiple choice: PIQA, ARC, HellaSwag and CBT."""
-
     default_scoring = ("causal",)
 
     data: str = options.path("a published file, or a folder or glob of them", options.REQUIRED)
@@ -78,7 +66,7 @@ class Choice(base.ScaledModelEvaluation):
     view = View(
         {"run": "", "benchmark": "", "accuracy": ".3f", "standard_error": ".3f", "normalised": ".3f"}
         | {"chance": ".3f", "items": ",", "cut": ","},
-        base.dots("benchmark", "accuracy", "standard_error"),
+        plots.of_dots("benchmark", "accuracy", "standard_error"),
         Summary(
             ("benchmark",),
             (Metric("accuracy"), Metric("normalised", "accuracy, normalised by length")),
@@ -88,6 +76,6 @@ class Choice(base.ScaledModelEvaluation):
 
     def jobs(self, models: Sequence[ModelSource]) -> list[Job]:
         found = [each._replace(questions=each.questions[: self.limit]) for each in choice.read(self.data)]
-        targets = digest([each.questions for each in found])
+        targets = sha256_of_examples([each.questions for each in found])
         measure = functools.partial(evaluate, benchmarks=found, context=self.context)
         return [Job(source, targets, measure) for source in models]

@@ -1,28 +1,19 @@
 """Runs tasks of lm-evaluation-harness."""
 
-from __future__ import annotations
-
 import contextlib
-import dataclasses
 import sys
 import tempfile
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
-
+from pe_jax import options, storage
+from pe_jax.data.tokenizers import portable
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import optional, require, require_choice
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, plots
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    from pe_jax import storage
-    from pe_jax.data.tokenizers import portable
-    from pe_jax.evaluation.benchmarks import harness_model
 
 _RULER = "ruler", "niah_", "longcxt"  # how the names of its group, its tasks and their tag start
 
@@ -35,7 +26,9 @@ def evaluate(
     **more: Any,
 ) -> Rows:
     """One row for each of the harness's measures. `more` goes to its `simple_evaluate`."""
-    model = harness_model.HarnessModel(loaded, context=context, progress=progress)
+    from pe_jax.evaluation.benchmarks.harness_model import HarnessModel  # which needs the extra
+
+    model = HarnessModel(loaded, context=context, progress=progress)
     with contextlib.redirect_stdout(sys.stderr):
         outcome = optional("lm_eval", "harness").simple_evaluate(model, tasks=tasks, log_samples=True, **more)
     rows = []
@@ -56,16 +49,13 @@ def evaluate(
                     "standard_error": float(error) if isinstance(error, float) else None,
                     "items": outcome["n-samples"].get(task, {}).get("effective"),
                     "cut": model.cut[task],
-                    "targets": digest(items),
+                    "targets": sha256_of_examples(items),
                 }
                 rows.append(row)
     return rows
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Harness(base.ScaledModelEvaluation):
-    """Any task of lm-evaluation-harness."""
-
     tasks: tuple[str, ...] = options.option(
         "the harness's names, such as hellaswag,arc_easy", options.REQUIRED
     )
@@ -79,7 +69,7 @@ class Harness(base.ScaledModelEvaluation):
 
     view = View(
         {"run": "", "measure": "", "value": ",.4f", "standard_error": ".4f", "items": ",", "cut": ","},
-        base.dots("measure", "value", "standard_error"),
+        plots.of_dots("measure", "value", "standard_error"),
         Summary(("measure",), (Metric("value"),), title="lm-evaluation-harness"),
     )
 
@@ -105,9 +95,8 @@ class Harness(base.ScaledModelEvaluation):
                 more = {"task_manager": own, "num_fewshot": self.shots, "limit": self.limit}
                 return evaluate(loaded, list(self.tasks), progress, self.context, **more)
 
-        return [
-            Job(source, digest(self.tasks), measure) for source in models
-        ]  # rows have their items' digest
+        targets = sha256_of_examples(self.tasks)  # each row also has the digest of its task's items
+        return [Job(source, targets, measure) for source in models]
 
 
 def _bare_tokenizer(loaded: LoadedModel, folder: str) -> str:

@@ -1,26 +1,17 @@
 """Asks for the last word of each of LAMBADA's passages."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
 
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax import options
+from pe_jax.data.benchmarks import lambada
+from pe_jax.digests import sha256_of_examples
+from pe_jax.evaluation import base, plots, scoring, statistics
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data.benchmarks import lambada
-    from pe_jax.evaluation import scoring, statistics
 
 
 def evaluate(
@@ -39,10 +30,7 @@ def evaluate(
     return [row | statistics.accuracy([each.is_greedy.all() for each in scored])]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Lambada(base.ScaledModelEvaluation):
-    """Guessing a passage's last word."""
-
     data: str = options.path("lambada_test.jsonl, or the original .txt", options.REQUIRED)
     limit: int | None = options.limit("passages")
     context: int | None = options.context()
@@ -56,14 +44,12 @@ class Lambada(base.ScaledModelEvaluation):
             "items": ",",
             "cut": ",",
         },
-        base.dots(None, "accuracy", "standard_error"),
+        plots.of_dots(None, "accuracy", "standard_error"),
         Summary((), (Metric("accuracy"), Metric("loss", "loss on the last word")), title="LAMBADA"),
     )
 
     def jobs(self, models: Sequence[ModelSource]) -> list[Job]:
         passages = lambada.read(self.data)[: self.limit]
-        targets, measure = (
-            digest(passages),
-            functools.partial(evaluate, passages=passages, context=self.context),
-        )
+        targets = sha256_of_examples(passages)
+        measure = functools.partial(evaluate, passages=passages, context=self.context)
         return [Job(source, targets, measure) for source in models]

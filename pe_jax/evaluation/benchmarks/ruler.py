@@ -1,34 +1,24 @@
 """RULER: retrieval, tracing and counting at each length, and the longest length at which a model passes."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import itertools
 import statistics
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
+from matplotlib.figure import Figure
 
+from pe_jax import options
+from pe_jax.data.benchmarks import ruler
+from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import UserError, require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, completion, plots
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.evaluation.measures.length import choose_lengths
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from pe_jax.data.tokenizers import Tokenizer
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data.benchmarks import ruler
-    from pe_jax.evaluation import completion, plots
 
 TASKS = (  # those of `ruler`
     *(f"niah_{kind}_{number}" for kind in ("single", "multikey") for number in (1, 2, 3)),
@@ -71,10 +61,7 @@ def plot(rows: Rows) -> Figure:
     return figure
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Ruler(base.ScaledModelEvaluation):
-    """RULER's synthetic tasks by length, and the effective length."""
-
     tasks: tuple[str, ...] = options.option("some of the 11", TASKS, metavar="TASK,...", choices=TASKS)
     lengths: tuple[int, ...] | None = options.lengths()
     trials: int = options.count("items for each task and length", 20, most=10_000)
@@ -99,7 +86,7 @@ class Ruler(base.ScaledModelEvaluation):
         for source in models:
             cells = made(source.tokenizer(), self._words(source))
             measure = functools.partial(evaluate, cells=cells, threshold=self.threshold)
-            yield Job(source, digest(list(cells.items())), measure)
+            yield Job(source, sha256_of_examples(list(cells.items())), measure)
 
     def cells(self, tokenizer: Tokenizer, words: Sequence[str], lengths: Sequence[int]) -> Cells:
         """A trial has the same answers at every length. Its prompt and its new tokens fill that length."""

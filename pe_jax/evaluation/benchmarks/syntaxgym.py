@@ -1,30 +1,21 @@
 """Checks SyntaxGym's predictions about which parts of which sentences are surprising."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from etils import epy
+import numpy as np
 
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax import options
+from pe_jax.data import tokenizers
+from pe_jax.data.benchmarks import syntaxgym
+from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.digests import sha256_of_examples
+from pe_jax.evaluation import base, plots, scoring, statistics
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.data.tokenizers import Tokenizer
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data import tokenizers
-    from pe_jax.data.benchmarks import syntaxgym
-    from pe_jax.evaluation import scoring, statistics
 
 
 def evaluate(
@@ -60,10 +51,7 @@ def _align(tokenizer: Tokenizer, regions: syntaxgym.Regions) -> tuple[scoring.Re
     return scoring.Request(tokenizer.opened(prefixes[-1]), 1), dict(zip(regions, spans, strict=True))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class SyntaxGym(base.ScaledModelEvaluation):
-    """Grammar, by SyntaxGym's predictions about surprisal."""
-
     default_scoring = "causal", "conditional"
 
     data: str = options.path("a folder of suites in .json, or one", options.REQUIRED)
@@ -73,11 +61,13 @@ class SyntaxGym(base.ScaledModelEvaluation):
 
     view = View(
         {"run": "", "suite": "", "accuracy": ".3f", "standard_error": ".3f", "items": ","},
-        base.dots("suite", "accuracy", "standard_error"),
+        plots.of_dots("suite", "accuracy", "standard_error"),
         Summary(("suite",), (Metric("accuracy"),), title="SyntaxGym"),
     )
 
     def jobs(self, models: Sequence[ModelSource]) -> list[Job]:
         suites = [each._replace(items=each.items[: self.limit]) for each in syntaxgym.read(self.data)]
-        targets = digest([(x.name, x.metric, [each.text for each in x.predictions], x.items) for x in suites])
+        targets = sha256_of_examples(
+            [(x.name, x.metric, [each.text for each in x.predictions], x.items) for x in suites]
+        )
         return [Job(source, targets, functools.partial(evaluate, suites=suites)) for source in models]

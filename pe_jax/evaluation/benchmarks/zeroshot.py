@@ -1,28 +1,18 @@
 """The usual zero-shot table, over whichever of its six benchmarks you have."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from etils import epy
-
+from pe_jax import options
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, plots, statistics
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
 from pe_jax.evaluation.benchmarks.blimp import Blimp
 from pe_jax.evaluation.benchmarks.choice import Choice
 from pe_jax.evaluation.benchmarks.lambada import Lambada
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    from pe_jax.evaluation import statistics
-
 
 _BENCHMARKS: dict[str, tuple[str, type[base.Evaluation]]] = {
     "lambada": ("LAMBADA", Lambada),
@@ -47,10 +37,7 @@ def evaluate(loaded: LoadedModel, parts: Mapping[str, Job], progress: Progress =
     return statistics.with_mean(rows, "benchmark", "chance")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ZeroShot(base.ScaledModelEvaluation):
-    """One table of LAMBADA, BLiMP, CBT, HellaSwag, PIQA and ARC-Easy."""
-
     lambada: str | None = options.path("its file or folder")
     blimp: str | None = options.path("its file or folder")
     cbt: str | None = options.path("its file or folder")
@@ -63,7 +50,7 @@ class ZeroShot(base.ScaledModelEvaluation):
 
     view = View(
         _COLUMNS,
-        base.dots("benchmark", "accuracy", "standard_error"),
+        plots.of_dots("benchmark", "accuracy", "standard_error"),
         Summary(("benchmark",), (Metric("accuracy"),), title="Zero-shot benchmarks"),
     )
 
@@ -78,4 +65,5 @@ class ZeroShot(base.ScaledModelEvaluation):
         require(given, f"name a benchmark's files, with any of {', '.join(map(options.flag, _BENCHMARKS))}")
         for source, *own in zip(models, *(each.jobs(models) for each in given.values()), strict=True):
             parts = dict(zip(given, own, strict=True))
-            yield Job(source, digest([job.targets for job in own]), functools.partial(evaluate, parts=parts))
+            targets = sha256_of_examples([job.targets for job in own])
+            yield Job(source, targets, functools.partial(evaluate, parts=parts))

@@ -1,34 +1,26 @@
 """Exact match on a task's own held-out problems, by their length."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import numpy as np
+from matplotlib.figure import Figure
 
+from pe_jax import options
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, plots, scoring, statistics
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.models.language import LanguageModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-    from pe_jax.models.language import LanguageModel
-    from pe_jax.tasks.problems import Problem, Problems
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.evaluation import plots, scoring, statistics
-    from pe_jax.tasks import problems as made_up
+from pe_jax.tasks import problems as made_up
+from pe_jax.tasks.problems import Problem, Problems
 
 TRAINED, LONGER = "as trained", "longer"
 
@@ -92,10 +84,7 @@ def plot(rows: Rows) -> Figure:
     return figure
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Accuracy(base.ScaledModelEvaluation):
-    """Exact match on a task's own problems, by their length."""
-
     split: str = options.split("to ask", "test")
     longest: int | None = options.count(
         "the length of the longest problem (default: task.test_length)", most=2**16
@@ -123,9 +112,8 @@ class Accuracy(base.ScaledModelEvaluation):
             task = type(task)(config, task.data, task.length)
             options.require_room(count * task.most_tokens(config.longest), f"{count:,} such problems")
             asked = problems(task, self.split, source.abstract_model())
-            yield Job(
-                source, digest(asked), functools.partial(evaluate, task=task, splits={self.split: asked})
-            )
+            targets = sha256_of_examples(asked)
+            yield Job(source, targets, functools.partial(evaluate, task=task, splits={self.split: asked}))
 
     @classmethod
     def in_training(cls, source: ModelSource, config: dict[str, Any]) -> list[dict[str, Any]]:

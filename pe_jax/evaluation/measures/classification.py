@@ -1,35 +1,26 @@
 """A fine-tuned model on its task's held-out splits, by that task's own metrics."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import jax
+import numpy as np
+from jaxtyping import Array
+from matplotlib.figure import Figure
+from scipy import stats
 
+from pe_jax import options
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, plots
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.kernels import sharded
+from pe_jax.models import precision, sharding
+from pe_jax.models.heads import classifier
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from jaxtyping import Array
-    from matplotlib.figure import Figure
-
-    from pe_jax.tasks.classification import Classify
-
-with epy.lazy_imports():
-    import jax
-    import numpy as np
-    from scipy import stats
-
-    from pe_jax.evaluation import plots
-    from pe_jax.kernels import sharded
-    from pe_jax.models import precision, sharding
-    from pe_jax.models.heads import classifier
+from pe_jax.tasks.classification import Classify
 
 _TOKENS_AT_ONCE = 4096  # for each shard of the batch
 
@@ -149,10 +140,7 @@ def plot(rows: Rows) -> Figure:
     )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Classification(base.ScaledModelEvaluation):
-    """A fine-tuned run on its held-out splits, by its task's metric, such as GLUE's."""
-
     config_keys = ("context",)
 
     context: int | None = options.count(
@@ -175,7 +163,7 @@ class Classification(base.ScaledModelEvaluation):
             splits = [task.dataset.splits[name] for name in _held_out(task)]
             items = [(x.tokens, x.offsets, x.columns["labels"][x.offsets[:-1]].tolist()) for x in splits]
             measure = functools.partial(evaluate, task=task, context=self.context)
-            yield Job(source, digest(items, self.context), measure)
+            yield Job(source, sha256_of_examples(items, self.context), measure)
 
     @staticmethod
     def scalars(rows: Rows) -> dict[str, float]:

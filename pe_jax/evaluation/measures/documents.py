@@ -1,37 +1,27 @@
 """The likelihood of each document, so that one can be set beside another, as a variant of DNA beside its reference."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from etils import epy
+import numpy as np
+from etils import epath
+from matplotlib.figure import Figure
 
+from pe_jax import options
+from pe_jax.data import per_token, text
+from pe_jax.data.readers import corpus, fasta, midi, music, records, rows
+from pe_jax.data.tokenizers import Tokenizer, fixed
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import UserError, require, require_choice
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, plots, scoring
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.evaluation.measures import perplexity
 from pe_jax.rows import Metric, Row, Rows, Summary
-
-if TYPE_CHECKING:
-    from etils import epath
-    from matplotlib.figure import Figure
-
-    from pe_jax.data.tokenizers import Tokenizer
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data import per_token, text
-    from pe_jax.data.readers import corpus, fasta, midi, music, records, rows
-    from pe_jax.data.tokenizers import fixed
-    from pe_jax.evaluation import plots, scoring
 
 _NAME_FIELDS = "id", "name"
 
@@ -120,10 +110,7 @@ def plot(rows: Rows) -> Figure:
     return plots.dots(rows, "document", "log_ratio" if "log_ratio" in rows[0] else "loss", None)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Documents(base.ScaledModelEvaluation):
-    """The log-likelihood of each document, such as a variant of DNA beside its reference."""
-
     default_scoring = ("causal",)
 
     data: str = options.path("FASTA, JSON Lines, MIDI or text files", options.REQUIRED)
@@ -157,4 +144,5 @@ class Documents(base.ScaledModelEvaluation):
             measure = functools.partial(
                 evaluate, texts=texts, length=length, stride=stride, reference=self.reference
             )
-            yield Job(source, digest(list(texts), list(map(digest, encoded))), measure)
+            targets = sha256_of_examples(list(texts), list(map(sha256_of_examples, encoded)))
+            yield Job(source, targets, measure)

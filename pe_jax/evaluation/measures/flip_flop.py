@@ -1,28 +1,20 @@
 """Errors on the flip-flop task, with reads and writes as often as in training, rarer and more often."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import numpy as np
 
+from pe_jax import options
+from pe_jax.data.tokenizers import Tokens
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, plots, scoring
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.data.tokenizers import Tokens
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.evaluation import scoring
-    from pe_jax.tasks import flip_flop
+from pe_jax.tasks import flip_flop
 
 IGNORED = {"sparse": 0.98, "dense": 0.1}
 
@@ -39,17 +31,14 @@ def evaluate(
     return rows
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class FlipFlop(base.ScaledModelEvaluation):
-    """The share of a flip-flop's reads that are wrong: as trained, and on sparse and dense sequences."""
-
     split: str = options.split("to draw from", "test")
     sequences: int = options.count("in each of the three tests", 200, most=2**20)
     length: int | None = options.count("of each sequence (default: as trained)", most=options.LONGEST)
 
     view = View(
         {"run": "", "test": "", "error": ".2%", "reads": ","},
-        base.dots("test", "error", None),
+        plots.of_dots("test", "error", None),
         Summary(("test",), (Metric("error"),), title="Flip-flop"),
     )
 
@@ -70,7 +59,8 @@ class FlipFlop(base.ScaledModelEvaluation):
                 name: [flip_flop.draw(self.split, n, length, ignore) for n in range(self.sequences)]
                 for name, ignore in ({"as trained": task.config.ignore} | IGNORED).items()
             }
-            yield Job(source, digest(list(tests.values())), functools.partial(evaluate, tests=tests))
+            targets = sha256_of_examples(list(tests.values()))
+            yield Job(source, targets, functools.partial(evaluate, tests=tests))
 
     @classmethod
     def in_training(cls, source: ModelSource, config: dict[str, Any]) -> list[dict[str, Any]]:

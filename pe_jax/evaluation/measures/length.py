@@ -4,38 +4,27 @@ A loss that stays flat does not show that the context is used, since a model tha
 too. So each row also has a control: the same targets with the context cut to the training length.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
-import hashlib
 import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import numpy as np
+from jaxtyping import Float, Int
+from matplotlib.figure import Figure
 
+from pe_jax import digests, options, values
+from pe_jax.data import per_token
+from pe_jax.data.prepared.dataset import Split
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
+from pe_jax.evaluation import base, plots, scoring, statistics
 from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.models.language import LanguageModel
 from pe_jax.rows import Metric, Row, Rows, Summary
-
-if TYPE_CHECKING:
-    from jaxtyping import Float, Int
-    from matplotlib.figure import Figure
-
-    from pe_jax.data.prepared.dataset import Split
-    from pe_jax.evaluation.loaded import LoadedModel
-    from pe_jax.models.language import LanguageModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax import values
-    from pe_jax.data import per_token
-    from pe_jax.evaluation import plots, scoring, statistics
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +34,7 @@ _MULTIPLES = (1, 2, 4, 10)  # of the training length
 _DEFAULT_BUDGET = 2**18  # input tokens at the longest length, unless the number of targets is given
 _MASKED = ", masked"  # follows the digest of an encoder's targets
 _FIGURES = "loss", "control_loss", "gain", "perplexity", "bits_per_byte"  # which mean another thing there
+_MAIN_COLUMNS = "run corpus length loss pseudo_loss difference difference_margin perplexity pseudo_perplexity"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +54,7 @@ class Targets:
         """Equal for two models when they are scored on the same tokens, in the same way."""
         tokens = self.ids().astype("<i8")
         way = _MASKED * (not model.is_causal) + ", parsed" * bool(model.given_inputs)
-        return hashlib.sha256(tokens.tobytes()).hexdigest()[:16] + way
+        return digests.sha256(tokens.tobytes(), 16) + way
 
     def ids(self) -> Int[np.ndarray, "runs span+1"]:
         """Each run's targets, after the token that comes before them."""
@@ -268,10 +258,7 @@ def _by_position(losses: Float[np.ndarray, "runs length"]) -> list[dict[str, Any
     ]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Length(base.ScaledModelEvaluation):
-    """The loss on the same targets as the context grows."""
-
     default_scoring = ("causal",)
     config_keys = "lengths", "tokens"
 
@@ -322,6 +309,7 @@ class Length(base.ScaledModelEvaluation):
         ),
         compare=compare,
         table_rows=lambda rows: list(map(relabel, rows)),
+        after_training=_MAIN_COLUMNS.split(),
     )
 
     def jobs(self, models: Sequence[ModelSource]) -> Iterator[Job]:

@@ -1,31 +1,23 @@
 """LongPPL (Fang et al. 2024, arXiv 2410.23771): the perplexity of the tokens that far context makes easy."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import numpy as np
 
+from pe_jax import options
+from pe_jax.data import per_token
+from pe_jax.data.tokenizers import Tokenizer, Tokens
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, Runs, View, digest, no_progress
+from pe_jax.evaluation import base, plots, scoring
+from pe_jax.evaluation.base import Job, ModelSource, Progress, Runs, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.models import language
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.data.tokenizers import Tokenizer, Tokens
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data import per_token
-    from pe_jax.evaluation import scoring
-    from pe_jax.models import language
 
 
 def evaluate(
@@ -69,10 +61,7 @@ def _edges(tokenizer: Tokenizer, tokens: Tokens, text: str) -> np.ndarray:
     return np.maximum(edges - added, 0)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class LongPPL(base.ScaledModelEvaluation):
-    """The perplexity of the tokens that another model predicts only with far context."""
-
     evaluator: str = options.option("the model that picks the key tokens", options.REQUIRED, metavar="RUN")
     data: str | None = options.held_out()
     length: int | None = options.count(
@@ -93,7 +82,7 @@ class LongPPL(base.ScaledModelEvaluation):
             "tokens": ",",
             "documents": ",",
         },
-        base.dots(None, "longppl", None),
+        plots.of_dots(None, "longppl", None),
         Summary((), (Metric("longppl"), Metric("perplexity")), title="LongPPL"),
     )
 
@@ -114,7 +103,8 @@ class LongPPL(base.ScaledModelEvaluation):
                 f"{evaluator.name} finds no key token, as far context does not help it enough: "
                 "give more text, a smaller --gain or a larger --loss",
             )
-            yield Job(source, digest(texts, own), functools.partial(evaluate, texts=texts, keys=own))
+            targets = sha256_of_examples(texts, own)
+            yield Job(source, targets, functools.partial(evaluate, texts=texts, keys=own))
 
     def keys(self, evaluator: LoadedModel, short: int, text: str) -> np.ndarray:
         """Which bytes of the text lie in a key token. The first `short` tokens are never key."""

@@ -1,30 +1,22 @@
 """The loss and the scores of a user's own task, on its held-out arrays."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import jax
+import numpy as np
 
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
 from pe_jax.evaluation import base
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
 from pe_jax.evaluation.measures import classification
+from pe_jax.kernels import sharded
+from pe_jax.models import precision, sharding
+from pe_jax.models.heads import token_classifier
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.tasks.own import Bound
-
-with epy.lazy_imports():
-    import jax
-    import numpy as np
-
-    from pe_jax.kernels import sharded
-    from pe_jax.models import precision, sharding
-    from pe_jax.models.heads import token_classifier
+from pe_jax.tasks.own import Bound
 
 _TOKENS_AT_ONCE = 4096  # for each shard of the batch
 
@@ -56,10 +48,7 @@ def _measures(task: Bound, model: Any, batch: dict[str, Any]) -> Any:
         return jax.tree.map(lambda x: sharding.constrain(x, "everywhere"), task.measures(model, batch))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Loss(base.ScaledModelEvaluation):
-    """A run of your own pe.Task on its held-out splits: its loss, and any scores that it defines."""
-
     view = View(
         {"run": "", "split": "", "length": ",", "metric": "", "score": ".4f", "examples": ","},
         classification.plot,
@@ -80,6 +69,7 @@ class Loss(base.ScaledModelEvaluation):
                 }
                 jax.eval_shape(task.measures, model.at_length(length), batch)
             scored = [task.dataset.splits[split].columns["rows"] for split in lengths]
-            yield Job(source, digest(task.dataset.hash, scored), functools.partial(evaluate, task=task))
+            targets = sha256_of_examples(task.dataset.hash, scored)
+            yield Job(source, targets, functools.partial(evaluate, task=task))
 
     scalars = staticmethod(classification.Classification.scalars)

@@ -1,29 +1,21 @@
 """Perplexity of whole documents, through a window that slides. Each token is a target exactly once."""
 
-from __future__ import annotations
-
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import numpy as np
 
+from pe_jax import options
+from pe_jax.data import per_token
+from pe_jax.data.prepared.dataset import Split
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, plots, scoring, statistics
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.data.prepared.dataset import Split
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.data import per_token
-    from pe_jax.evaluation import scoring, statistics
 
 _MOST_WINDOWS = 2**21
 
@@ -92,10 +84,7 @@ def evaluate(
     return [row]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Perplexity(base.ScaledModelEvaluation):
-    """The loss on whole documents, through a sliding window."""
-
     default_scoring = "causal", "conditional", "joint"
     config_keys = "lengths", "tokens"
 
@@ -112,7 +101,7 @@ class Perplexity(base.ScaledModelEvaluation):
     view = View(
         {"run": "", "split": "", "length": ",", "stride": ",", "loss": ".3f", "loss_margin": ".3f"}
         | {"perplexity": ".2f", "bits_per_byte": ".3f", "tokens": ",", "left_out": ",", "documents": ","},
-        base.dots("split", "loss", "loss_margin"),
+        plots.of_dots("split", "loss", "loss_margin"),
         Summary(
             ("split", "length"),
             (Metric("loss"), Metric("perplexity"), Metric("bits_per_byte")),
@@ -136,7 +125,8 @@ class Perplexity(base.ScaledModelEvaluation):
             (row,) = evaluate(loaded, split, length, stride, progress, self.tokens)
             return [row | {"split": "given" if self.data else name}]
 
-        return Job(source, digest([digest(per_token.ids(document)) for document in documents]), measure)
+        targets = sha256_of_examples([sha256_of_examples(per_token.ids(document)) for document in documents])
+        return Job(source, targets, measure)
 
     @classmethod
     def in_training(cls, source: ModelSource, config: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -1,22 +1,17 @@
 """Ranks encodings by their stored accuracy on longer problems, for each task and seed, and averages 1 / rank."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Mapping
 from typing import Any
 
-from etils import epy
+import numpy as np
 
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import UserError, require
-from pe_jax.evaluation.base import Evaluation, Job, Runs, View, digest, dots
+from pe_jax.evaluation import plots, results
+from pe_jax.evaluation.base import Evaluation, Job, Runs, View
 from pe_jax.evaluation.measures.accuracy import LONGER, overall
 from pe_jax.rows import Metric, Rows, Summary
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.evaluation import results
 
 
 def ranks(contests: Mapping[str, Mapping[str, float]]) -> Rows:
@@ -59,11 +54,9 @@ def _stored(run: Any) -> tuple[results.Result, float]:
 
 
 class Ranks(Evaluation):
-    """The mean reciprocal rank of encodings, over a sweep of tasks that `accuracy` scores."""
-
     view = View(
         {"run": "", "reciprocal_rank": ".3f", "standard_error": ".3f", "accuracy": ".3f", "contests": ","},
-        dots(None, "reciprocal_rank", "standard_error"),
+        plots.of_dots(None, "reciprocal_rank", "standard_error"),
         Summary((), (Metric("reciprocal_rank", "mean reciprocal rank"),)),
     )
 
@@ -86,4 +79,4 @@ class Ranks(Evaluation):
                 f"{run.folder} repeats another's task, seed and encoding",
             )
             contests[contest][run.encoding] = score
-        return [Job(None, digest(targets), lambda loaded, progress: ranks(contests))]
+        return [Job(None, sha256_of_examples(targets), lambda loaded, progress: ranks(contests))]

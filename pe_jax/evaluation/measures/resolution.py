@@ -1,36 +1,27 @@
 """An image classifier's accuracy at sizes that it was not trained at, with patches of the same size."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import jax
+import numpy as np
+from jaxtyping import Array
+from matplotlib.figure import Figure
+from scipy import special
 
+from pe_jax import options
+from pe_jax.data.images import Size
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, plots, statistics
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.kernels import sharded
+from pe_jax.models import precision, sharding
+from pe_jax.models.heads import vision
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from jaxtyping import Array
-    from matplotlib.figure import Figure
-
-    from pe_jax.data.images import Size
-    from pe_jax.tasks.images import Images
-
-with epy.lazy_imports():
-    import jax
-    import numpy as np
-    from scipy import special
-
-    from pe_jax.evaluation import plots, statistics
-    from pe_jax.kernels import sharded
-    from pe_jax.models import precision, sharding
-    from pe_jax.models.heads import vision
+from pe_jax.tasks.images import Images
 
 EXTENDED, RESCALED = "extended", "rescaled"
 _TOKENS_AT_ONCE = 4096  # for each shard of the batch
@@ -90,10 +81,7 @@ def plot(rows: Rows) -> Figure:
     return figure
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Resolution(base.ModelEvaluation):
-    """An image classifier's accuracy by the size of the images."""
-
     sizes: tuple[int, ...] | None = options.option(
         "heights in pixels (default: 1, 1.5, 2 and 3 x the training size)", metavar="N,...", bounds=(1, 2**13)
     )
@@ -135,7 +123,7 @@ class Resolution(base.ModelEvaluation):
             indices = np.sort(np.random.default_rng(0).permutation(total)[: self.limit])
             cases = [(kind, size) for kind in kinds for size in sizes]
             measure = functools.partial(evaluate, task=task, split=self.split, indices=indices, cases=cases)
-            yield Job(source, digest(task.dataset.hash, self.split, total, indices), measure)
+            yield Job(source, sha256_of_examples(task.dataset.hash, self.split, total, indices), measure)
 
     def _sizes(self, model: vision.ImageClassifier) -> list[Size]:
         """The width keeps its share of the height, to the nearest patch."""

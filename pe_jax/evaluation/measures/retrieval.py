@@ -1,35 +1,26 @@
 """Retrieval on a grid of lengths and depths: whether a model uses its far context, or only survives it."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import numpy as np
+from matplotlib.figure import Figure
 
+from pe_jax import options, values
+from pe_jax.data.tokenizers import Tokenizer, Tokens
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, plots, scoring, statistics
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.evaluation.measures.length import choose_lengths
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from pe_jax.data.tokenizers import Tokenizer, Tokens
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax import values
-    from pe_jax.evaluation import plots, scoring, statistics
-    from pe_jax.tasks import needles
+from pe_jax.tasks import needles
 
 DEFAULT_KINDS = "passkey", "multikey", "span"
 KINDS = *DEFAULT_KINDS, "variable"  # those of `needles`
@@ -71,7 +62,7 @@ class Grid:
 
 
 def digest_of(cells: Cells) -> str:
-    return digest([(each.tokens, each.start) for problems in cells.values() for each in problems])
+    return sha256_of_examples([(each.tokens, each.start) for problems in cells.values() for each in problems])
 
 
 def evaluate(loaded: LoadedModel, cells: Cells, progress: Progress = no_progress) -> Rows:
@@ -119,10 +110,7 @@ def plot(rows: Rows) -> Figure:
     return figure
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Retrieval(base.ScaledModelEvaluation):
-    """Finding a needle in filler text, by length and depth."""
-
     config_keys = "lengths", "trials"
 
     tasks: tuple[str, ...] = options.option(

@@ -9,7 +9,7 @@ import numpy as np
 from pe_jax.data.prepared.dataset import Split
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.errors import require, require_positive
-from pe_jax.evaluation import EVALUATIONS, results
+from pe_jax.evaluation import named, results
 from pe_jax.evaluation.base import Evaluation, Job
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.evaluation.measures import length, retrieval
@@ -102,11 +102,11 @@ def _of_corpora(config: EvalConfig, whole: _InTraining) -> Iterator[tuple[str, t
 
 def for_task(config: EvalConfig, task: Task, abstract_model: Any) -> dict[str, Scheduled]:
     """The task's evaluations. What would make one fail is raised now, before any training."""
-    read = {"every", *(key for name in task.evaluations for key in EVALUATIONS[name].config_keys)}
+    read = {"every", *(key for name in task.evaluations for key in named(name).config_keys)}
     for key, value in vars(config).items():
         is_unset = value == getattr(EvalConfig, key)
         require(is_unset or key in read, f"eval.{key} cannot apply to task={task.config.name}")
     if task.dataset.unscored:
         return {}
     source = _InTraining(task, abstract_model)
-    return {name: Scheduled(EVALUATIONS[name], config, source) for name in task.evaluations}
+    return {name: Scheduled(named(name), config, source) for name in task.evaluations}

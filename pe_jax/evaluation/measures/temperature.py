@@ -1,29 +1,19 @@
 """Fits a factor on the logits of each head of the global layers, with all else frozen, and stores a new run."""
 
-from __future__ import annotations
+from typing import Any
 
-import dataclasses
-from typing import TYPE_CHECKING, Any
+import numpy as np
+from matplotlib.figure import Figure
 
-from etils import epy
-
+from pe_jax import options, storage
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import options
-from pe_jax.evaluation.base import Job, ModelEvaluation, Progress, Runs, View, digest, no_progress
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.base import Job, ModelEvaluation, Progress, Runs, View, no_progress
+from pe_jax.evaluation.loaded import LoadedModel
+from pe_jax.models import language, weights
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from pe_jax.evaluation.loaded import LoadedModel
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax import storage
-    from pe_jax.evaluation import plots
-    from pe_jax.models import language, weights
-    from pe_jax.tasks import language as text_task
+from pe_jax.tasks import language as text_task
 
 
 def evaluate(loaded: LoadedModel, progress: Progress = no_progress) -> Rows:
@@ -48,10 +38,7 @@ def plot(rows: Rows) -> Figure:
     return plots.panels(rows, "run", "head", "layer", {"factor": "factor on the logits"})
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Temperature(ModelEvaluation):
-    """Fit a factor on each head's logits, with all else frozen."""
-
     length: int = options.count("to fit at", options.REQUIRED, most=options.LONGEST)
     out: str = options.option(
         "for the new runs, one for each RUN", options.REQUIRED, metavar="FOLDER", picks_models=True
@@ -70,7 +57,10 @@ class Temperature(ModelEvaluation):
         recipes = [self._recipe(source) for source in runs.models(language.LanguageModel)]
         is_distinct = len({recipe["run_dir"] for recipe in recipes}) == len(recipes)
         require(is_distinct, "two runs have one name: fit them into two folders")
-        return [Job(source, digest(source.task().dataset.hash), evaluate) for source in runs.train(recipes)]
+        return [
+            Job(source, sha256_of_examples(source.task().dataset.hash), evaluate)
+            for source in runs.train(recipes)
+        ]
 
     def _recipe(self, source: Any) -> dict[str, Any]:
         """That of Wang et al. (arXiv 2404.12224), but for where the factors start."""

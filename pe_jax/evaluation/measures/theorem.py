@@ -1,25 +1,14 @@
 """Checks the written-down encoder for Parity-Odd, and measures its margin by length."""
 
-from __future__ import annotations
+import numpy as np
+from matplotlib.figure import Figure
 
-import dataclasses
-from typing import TYPE_CHECKING
-
-from etils import epy
-
-from pe_jax.evaluation import options
-from pe_jax.evaluation.base import Evaluation, Job, Runs, View, digest
+from pe_jax import options
+from pe_jax.digests import sha256_of_examples
+from pe_jax.evaluation import plots
+from pe_jax.evaluation.base import Evaluation, Job, Runs, View
+from pe_jax.models import parity_odd
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.evaluation import plots
-    from pe_jax.models import parity_odd
 
 EXHAUSTIVE = 14
 
@@ -64,10 +53,7 @@ def plot(rows: Rows) -> Figure:
     return figure
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Theorem(Evaluation):
-    """Check a written-down encoder that recognises Parity-Odd at every length."""
-
     takes_runs = False
 
     lengths: tuple[int, ...] = options.option(
@@ -86,6 +72,5 @@ class Theorem(Evaluation):
     def plan(self, runs: Runs) -> list[Job]:
         lengths = sorted({*range(1, EXHAUSTIVE + 1), *self.lengths})
         options.require_room(self.samples * max(lengths), f"{self.samples:,} such strings")
-        return [
-            Job(None, digest(lengths, self.samples), lambda loaded, progress: evaluate(lengths, self.samples))
-        ]
+        targets = sha256_of_examples(lengths, self.samples)
+        return [Job(None, targets, lambda loaded, progress: evaluate(lengths, self.samples))]

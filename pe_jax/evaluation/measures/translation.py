@@ -1,28 +1,21 @@
 """BLEU and chrF++, by sacrebleu, and a paired bootstrap between runs."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from etils import epy
+import numpy as np
 
+from pe_jax import options
+from pe_jax.data.tokenizers import Tokens
+from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import optional
-from pe_jax.evaluation import base, options
-from pe_jax.evaluation.base import Job, ModelSource, Progress, View, digest, no_progress
+from pe_jax.evaluation import base, plots
+from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
+from pe_jax.models.decoding import beam
+from pe_jax.models.heads import translator
 from pe_jax.rows import Metric, Rows, Summary
-
-if TYPE_CHECKING:
-    from pe_jax.data.tokenizers import Tokens
-
-with epy.lazy_imports():
-    import numpy as np
-
-    from pe_jax.models.decoding import beam
-    from pe_jax.models.heads import translator
-    from pe_jax.tasks import translation as aligned
+from pe_jax.tasks import translation as aligned
 
 _RESAMPLES = 1000
 
@@ -85,10 +78,7 @@ def _margin(samples: np.ndarray) -> float:
     return float(np.diff(np.quantile(samples, [0.025, 0.975]))[0] / 2)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Translation(base.ScaledModelEvaluation):
-    """BLEU and chrF++, with a paired bootstrap."""
-
     config_keys = ("tokens",)
 
     data: str | None = options.path(
@@ -101,7 +91,7 @@ class Translation(base.ScaledModelEvaluation):
     view = View(
         {"run": "", "metric": "", "score": ".2f", "score_margin": ".2f", "difference": "+.2f"}
         | {"difference_margin": ".2f", "sentences": ",", "left_out": ",", "cut": ","},
-        base.dots("metric", "score", "score_margin"),
+        plots.of_dots("metric", "score", "score_margin"),
         Summary(("metric",), (Metric("score"),)),
         compare=compare,
     )
@@ -119,7 +109,8 @@ class Translation(base.ScaledModelEvaluation):
             longest = max(map(len, sources))
             source.abstract_model().at_length(longest).body.check_length(longest)
             measure = functools.partial(evaluate, sources=sources, references=references, search=search)
-            yield Job(source, digest(list(map(decode, sources)), references[: self.limit]), measure)
+            targets = sha256_of_examples(list(map(decode, sources)), references[: self.limit])
+            yield Job(source, targets, measure)
 
     @classmethod
     def in_training(cls, source: ModelSource, config: dict[str, Any]) -> list[dict[str, Any]]:
