@@ -2,7 +2,9 @@ site_name: pe_jax
 site_dir: build/docs
 theme: readthedocs
 hooks: [docs/hooks.py]
-exclude_docs: "*.py"
+exclude_docs: |
+  *.py
+  keys.toml
 validation: {omitted_files: warn, anchors: warn, unrecognized_links: warn}
 markdown_extensions: [tables, pymdownx.superfences]
 
@@ -51,7 +53,11 @@ nav:
       - guides/translation.md
   - Reference:
       - reference/api.md
+      - reference/config.md
+      - reference/presets.md
+      - reference/limits.md
       - reference/encodings.md
+      - reference/methods.md
       - reference/hooks.md
       - reference/attention.md
       - reference/flax.md
@@ -59,6 +65,14 @@ nav:
       - reference/public-models.md
       - reference/export.md
       - reference/generation.md
+      - reference/runs.md
+      - reference/hosts.md
+      - reference/python.md
+      - reference/corpora.md
+      - reference/tasks.md
+      - reference/evaluations.md
+      - reference/analyses.md
+      - reference/reports.md
       - reference/tpu.md
       - reference/gpu.md
       - reference/step.md

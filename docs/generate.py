@@ -17,8 +17,9 @@ DOCS = pathlib.Path(__file__).parent
 PRESETS = DOCS.parent / "pe_jax/presets"
 
 PRESETS_INTRODUCTION = """\
-A preset is a config that is installed with the package. Give its name to `pe-jax train`, and then any [keys](config.md) that you want
-to change. To build on a preset in a file of your own, write `extends: NAME`.
+A preset is a config that is installed with the package. Give its name to `pe-jax train`, and then any
+[keys](config.md) that you want to change. To build on a preset in a file of your own, write
+`extends: NAME`.
 
 ```sh
 pe-jax train lm_tiny data.path=books/ seed=1
@@ -40,17 +41,18 @@ def config_page() -> str:
             lines.append(f"For {names(tasks)}.\n")
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]
         for key, meaning in section["keys"].items():
-            if tasks:
-                default = describe_task_default(key, tasks)
-            else:
-                default = as_typed(operator.attrgetter(key)(Config()))
+            default = describe_task_default(key, tasks) if tasks else describe_default(key)
             lines.append(f"| `{key}` | {default} | {meaning} |")
             undescribed -= {(task, key) for task in tasks or [None]}
         lines.append("")
 
     if undescribed:
-        raise ValueError(f"docs/keys.toml does not describe these tasks' keys: {undescribed}")
+        raise ValueError(f"docs/keys.toml does not describe these pairs of a task and a key: {undescribed}")
     return "\n".join(lines)
+
+
+def describe_default(key: str) -> str:
+    return as_typed(operator.attrgetter(key)(Config()))
 
 
 def task_defaults(task: str) -> dict[str, object]:
@@ -91,7 +93,9 @@ def presets_page() -> str:
 
 
 def header(title: str, source: str) -> str:
-    return f"# {title}\n\n<!-- `python docs/generate.py` writes this page from {source}. Do not edit it. -->\n"
+    return (
+        f"# {title}\n\n<!-- `python docs/generate.py` writes this page from {source}. Do not edit it. -->\n"
+    )
 
 
 def names(tasks: list[str]) -> str:

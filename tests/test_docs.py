@@ -12,6 +12,7 @@ import pe_jax as pe
 from pe_jax import values
 from pe_jax.cli import main
 from pe_jax.config.sections import Config
+from pe_jax.tasks import TASKS
 from tests.processes import ROOT
 from tests.public import PAGES
 from tests.reports.test_comparing import compiled
@@ -81,7 +82,7 @@ def test_the_tutorial_and_the_readmes_comparison_run(tiny, tmp_path, monkeypatch
         )
 
     commands = re.findall(r"(?m)^pe-jax (.*)", small((ROOT / "docs/tutorial.md").read_text()))
-    assert [main(shlex.split(command)) for command in commands] == [0] * 5
+    assert [main(shlex.split(command)) for command in commands] == [0] * 6
     assert "Forgetful" in (tmp_path / "paper/report.html").read_text()
     (comparison,) = re.findall(r"```py\n(.*?)```", small((ROOT / "README.md").read_text()), re.DOTALL)
     exec(comparison, scope := {"pe": pe})
@@ -131,7 +132,7 @@ def test_the_guide_goes_from_two_corpora_to_a_compiled_paper(tmp_path, monkeypat
     assert "length-loss-by-position-2.pdf" in compiled(tmp_path / "paper", paper).replace("\n", "")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / (target or page.name)
@@ -140,8 +141,13 @@ def test_links(page):
         assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
 
 
-def test_every_key_is_described():
-    manual = "".join(page.read_text() for page in PAGES)
-    for key in values.keys(Config):
-        section, _, name = key.rpartition(".")  # a line may go on from `train.beta1` to `.beta2`
-        assert f"`{key}`" in manual or re.search(rf"`{section}\.\w+`.*`\.{name}`", manual), key
+@pytest.mark.parametrize("name", ["reference/config.md", "reference/presets.md"])
+def test_the_generated_pages_are_current(name):
+    make_page = runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"][name]
+    assert (ROOT / "docs" / name).read_text() == make_page(), "run `python docs/generate.py`"
+
+
+def test_every_key_has_a_row():
+    page = (ROOT / "docs/reference/config.md").read_text()
+    task_keys = {key for task in TASKS.values() for key in values.keys(task.Config, "task.")}
+    assert set(re.findall(r"(?m)^\| `([\w.]+)` \|", page)) == set(values.keys(Config)) | task_keys

@@ -64,7 +64,7 @@ def _lengths(kind: Any, value: Any, key: str) -> dict[int, int] | None:
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig:
-    """The `train` section of a config. docs/guides/training.md describes each key."""
+    """The `train` section of a config. docs/reference/config.md describes each key."""
 
     steps: int = 600
     tokens: int | None = dataclasses.field(

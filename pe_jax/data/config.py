@@ -25,7 +25,7 @@ def paths(kind: Any, value: Any, key: str) -> str | tuple[str, ...] | None:
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig:
-    """The `data` section of a config. docs/guides/data.md describes each key."""
+    """The `data` section of a config. docs/reference/config.md describes each key."""
 
     path: str | tuple[str, ...] | None = dataclasses.field(default=None, metadata={"convert": paths})
     weights: tuple[float, ...] | None = None

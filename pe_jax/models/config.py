@@ -59,7 +59,7 @@ def _qk_norm(kind: Any, value: Any, key: str) -> bool | str:
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    """The `model` section of a config. docs/guides/training.md describes each key."""
+    """The `model` section of a config. docs/reference/config.md describes each key."""
 
     encoding: str = dataclasses.field(default="pope", metadata={"convert": _encodings})
     window: tuple[int | None, ...] = (None,)

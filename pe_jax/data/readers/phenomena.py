@@ -53,7 +53,7 @@ def from_blimp(pattern: str, limit: int | None) -> Phenomena:
 
 
 def from_files(pattern: str, limit: int | None) -> Phenomena:
-    """A phenomenon for each file of JSON Lines. docs/guides/encoders.md has the format."""
+    """A phenomenon for each file of JSON Lines. docs/reference/analyses.md has the format."""
     found: Phenomena = {}
     for path in records.files(pattern, ".jsonl"):
         require(stem(path) not in found, f"{path} has the name of another set")

@@ -20,7 +20,7 @@ from pe_jax.tasks.base import Task
 
 @dataclasses.dataclass(frozen=True)
 class EvalConfig:
-    """The `eval` section of a config. docs/guides/training.md describes each key."""
+    """The `eval` section of a config. docs/reference/config.md describes each key."""
 
     every: int | None = None
     lengths: tuple[int, ...] | None = None
