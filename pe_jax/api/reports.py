@@ -15,7 +15,7 @@ from pe_jax.api.models import Names, listed, location
 from pe_jax.config.sections import flatten, is_free_on_resume
 from pe_jax.digests import sha256, sha256_of_examples
 from pe_jax.errors import UserError, require
-from pe_jax.evaluation import EVALUATIONS, named, results
+from pe_jax.evaluation import EVALUATIONS, labels, named, results
 from pe_jax.models.hf import public
 from pe_jax.reports import files, formats, layout, naming
 from pe_jax.reports.groups import DIVERGED, UNFINISHED, Member, Training
@@ -74,11 +74,14 @@ def write(names: Sequence[str], out: epath.Path, chosen: Layout) -> Report:
     notes: list[str] = []
     members = list(_members(names, notes))
     shorten = naming.shortener(text for member in members for text in _texts(member))
+    trainings = [member.training for member in members if member.training]
+    optimizers = naming.of_optimizers(
+        {x.settings["train.optimizer"]: x.optimizer for x in trainings if x.optimizer}
+    )
+    members = [_shortened(member, lambda text: shorten(optimizers.get(text, text))) for member in members]
     evaluated = {result.evaluation for member in members for result in member.results}
     summaries = {name: named(name).view.summary for name in EVALUATIONS if name in evaluated}
-    made = layout.report(
-        [_shortened(x, shorten) for x in members], summaries, list(map(shorten, notes)), chosen
-    )
+    made = layout.report(members, summaries, list(map(shorten, notes)), chosen)
     files.write(made, out)
     for warning in made.warnings:
         log.warning("%s", warning)
@@ -191,7 +194,7 @@ def _training(stored: run.Run, known: dict[str, str], descendants: tuple[str, ..
         else "stdlib"
     )
     paths = config.data.path if isinstance(config.data.path, tuple) else [config.data.path or default]
-    data = known.setdefault(hashed, f"{' + '.join(storage.path(x).name for x in paths)} ({hashed[:6]})")
+    data = _name_once(known, hashed, " + ".join(storage.path(path).name for path in paths))
     settings = {
         key: value
         for key, value in flatten(dataclasses.asdict(config)).items()
@@ -211,7 +214,13 @@ def _training(stored: run.Run, known: dict[str, str], descendants: tuple[str, ..
         parent=its_seeds,
         arm=config.arm,
         length=config.train.length_at(),
+        optimizer=stored.manifest.get("optimizer"),
     )
+
+
+def _name_once(known: dict[str, str], digest: str, name: str) -> str:
+    """The name that this digest was first given. Another digest of the same name gets a number."""
+    return known.setdefault(digest, labels.numbered([*known.values(), name], "{} ({})")[-1])
 
 
 def _parent(
@@ -220,14 +229,11 @@ def _parent(
     """A name for the model that a run started from, which its other seeds share; and what tells it from those."""
     if name is None:
         return None, None
-    shared = re.sub(r",seed=\d+|\bseed=\d+,?", "", name).rstrip("/")
+    shared = labels.without_seed(name)
     with contextlib.suppress(UserError, OSError):  # it is gone, or is no run
         if name not in descendants and not name.startswith(public.PREFIX):
             stored = run.Run(storage.path(name))
-            own = _training(stored, known, (*descendants, name))
-            if (
-                key := sha256_of_examples(own.settings, stored.config.train.steps, stored.extensions)
-            ) not in known:
-                known[key] = naming.numbered([*known.values(), shared], "{} ({})")[-1]
-            return known[key], f"{own.seed} {own.parent}"
+            parent = _training(stored, known, (*descendants, name))
+            digest = sha256_of_examples(parent.settings, stored.config.train.steps, stored.extensions)
+            return _name_once(known, digest, shared), f"{parent.seed} {parent.parent}"
     return shared, " ".join([*re.findall(r"\bseed=(\d+)", name), "None"])

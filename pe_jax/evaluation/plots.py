@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import logging
+import math
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from matplotlib.ticker import MaxNLocator
 
 from pe_jax import storage, values
 from pe_jax.errors import printable, require_choice
+from pe_jax.evaluation import labels
 from pe_jax.rows import Rows
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,12 @@ log = logging.getLogger(__name__)
 _MARK = "pe-jax"
 _METADATA: dict[str, Any] = {"png": {"Software": _MARK}, "pdf": {"CreationDate": None}}
 _MOST_LABELS = 150  # down the side of a plot of dots
+_MOST_SHADES = 8  # in a legend
+
+
+class Style(NamedTuple):
+    label: str
+    colour: Any
 
 
 def new(width: float, height: float) -> Figure:
@@ -37,33 +45,37 @@ def panels(rows: Rows, by: str, line: str, x: str, ys: Mapping[str, str], *, log
 
     A panel has a curve along `x` for each `line`. Curves that a number names are shaded in its order.
     """
-    columns, names = distinct(rows, by), distinct(rows, line)
+    columns, curves = distinct(rows, by), distinct(rows, line)
+    titles = labels.readable(map(str, columns))
+    is_ordered = not isinstance(curves[0], str)
+    if is_ordered:
+        shades = colormaps["viridis"](np.linspace(0, 0.9, len(curves)))
+        styles = {curve: Style(f"{line} {curve}", shade) for curve, shade in zip(curves, shades, strict=True)}
+    else:
+        styles = styles_of(curves)
+
     across = min(len(columns), 4)
-    down = -(-len(columns) // across)
-    is_ordered = not isinstance(names[0], str)
-    figure, marks = new(1.5 + 3.4 * across, 2.7 * down * len(ys)), []
-    grid, handles = figure.subplots(down * len(ys), across, squeeze=False, sharey="row"), {}
+    down = math.ceil(len(columns) / across)
+    figure = new(1.5 + 3.4 * across, 2.7 * down * len(ys))
+    grid = figure.subplots(down * len(ys), across, squeeze=False, sharey="row")
     for axes in grid.flat:
         axes.set_visible(False)
-    for (place, column), (level, y) in itertools.product(enumerate(columns), enumerate(ys)):
-        axes = grid[place // across * len(ys) + level, place % across]
-        for number, name in enumerate(names):
-            own = [(row[x], row[y]) for row in rows if row[by] == column and row[line] == name and y in row]
-            shade = (
-                colormaps["viridis"](0.9 * number / max(len(names) - 1, 1)) if is_ordered else colour(number)
-            )
-            label = f"{line} {name}" if is_ordered else name
-            if own:
-                (handles[label],) = axes.plot(*zip(*own, strict=True), color=shade, marker="o", ms=2.5)
-        axes.set(visible=True, xlabel=x, ylabel="" if place % across else ys[y])
-        axes.set_title("" if level else wrapped(column, 40), fontsize="medium")
+    handles, marks = {}, []
+    for (index, column), (level, y) in itertools.product(enumerate(columns), enumerate(ys)):
+        axes = grid[index // across * len(ys) + level, index % across]
+        panel_rows = [row for row in rows if row[by] == column and y in row]
+        for curve, (label, shade) in styles.items():
+            if points := [(row[x], row[y]) for row in panel_rows if row[line] == curve]:
+                (handles[label],) = axes.plot(*zip(*points, strict=True), color=shade, marker="o", ms=2.5)
+        axes.set(visible=True, xlabel=x, ylabel="" if index % across else ys[y])
+        axes.set_title("" if level else wrapped(titles[str(column)], 40), fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
         if log:
             marks = length_axis(axes, {row["train_length"] for row in rows if "train_length" in row})
         else:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    shown = list(handles)[:: -(-len(handles) // 8) if is_ordered else 1]
-    legend(figure, [*((label, handles[label]) for label in shown), *marks])
+    stride = math.ceil(len(handles) / _MOST_SHADES) if is_ordered else 1
+    legend(figure, [*list(handles.items())[::stride], *marks])
     return figure
 
 
@@ -74,35 +86,39 @@ def dots(
 
     A run's place in `order`, if that is given, fixes its colour. Lines that are too many to name are numbered.
     """
-    runs, shown = distinct(rows, "run"), distinct(rows, key or "run")
-    names = [wrapped(line, 40) for line in shown] if len(shown) <= _MOST_LABELS else []
-    inches = max(0.2, 0.08 * len(runs) * bool(key))  # of a line, unless its name needs more
-    room = np.array([max(1, (0.2 + 0.15 * name.count("\n")) / inches) for name in names] or [1] * len(shown))
-    lines = dict(zip(shown, room.cumsum() - room / 2 - 0.5, strict=True))
-    figure = new(width, 1 + inches * room.sum() if names else 8)
+    line_key = key or "run"
+    runs, lines = distinct(rows, "run"), distinct(rows, line_key)
+    styles = {run: Style(run, colour(number)) for number, run in enumerate(order)} or styles_of(runs)
+    texts = lines if key else labels.readable(lines).values()
+    names = [wrapped(text, 40) for text in texts] if len(lines) <= _MOST_LABELS else []
+    inches = max(0.2, 0.08 * len(runs)) if key else 0.2  # of a line, unless its name needs more
+    heights = np.array(
+        [max(1, (0.2 + 0.15 * name.count("\n")) / inches) for name in names] or [1] * len(lines)
+    )
+    middles = dict(zip(lines, heights.cumsum() - heights / 2 - 0.5, strict=True))
+
+    figure = new(width, 1 + inches * heights.sum() if names else 8)
     axes = figure.subplots()
-    handles: list[tuple[str, Any]] = []
+    handles: dict[str, Any] = {}
     for number, run in enumerate(runs):
-        own = [row for row in rows if row["run"] == run]
+        run_rows = [row for row in rows if row["run"] == run]
         nudge = 0.7 * ((number + 0.5) / len(runs) - 0.5) if key else 0
-        places = [lines[row[key or "run"]] + nudge for row in own]
-        errors = [row.get(error or "") or 0 for row in own]
-        centres, errors = np.nan_to_num([[row[value] for row in own], errors], nan=np.nan, posinf=np.nan)
-        shade = colour((order or runs).index(run))
-        handles.append((run, axes.errorbar(centres, places, xerr=errors, fmt="o", ms=4, lw=1, color=shade)))
-    if chance := {lines[row[key or "run"]]: row["chance"] for row in rows if "chance" in row}:
-        middles = np.array(list(chance))
-        handles.append(
-            ("chance", axes.vlines(list(chance.values()), middles - 0.5, middles + 0.5, "grey", ":"))
-        )
+        ys = [middles[row[line_key]] + nudge for row in run_rows]
+        errors = [row.get(error or "") or 0 for row in run_rows]
+        xs, errors = np.nan_to_num([[row[value] for row in run_rows], errors], nan=np.nan, posinf=np.nan)
+        label, shade = styles[run]
+        handles[label] = axes.errorbar(xs, ys, xerr=errors, fmt="o", ms=4, lw=1, color=shade)
+    if chance := {middles[row[line_key]]: row["chance"] for row in rows if "chance" in row}:
+        at = np.array(list(chance))
+        handles["chance"] = axes.vlines(list(chance.values()), at - 0.5, at + 0.5, "grey", ":")
     if key:
-        legend(figure, handles)
+        legend(figure, list(handles.items()))
     if names:
-        axes.set_yticks(list(lines.values()), names, fontsize="small")
+        axes.set_yticks(list(middles.values()), names, fontsize="small")
     axes.set(
         xlabel=(f"{value} \u00b1 {error}" if error else value).replace("_", " "),
-        ylabel="" if names else f"{key or 'run'}, by number",
-        ylim=(room.sum() - 0.5, -0.5),
+        ylabel="" if names else f"{line_key}, by number",
+        ylim=(heights.sum() - 0.5, -0.5),
     )
     axes.grid(axis="y", color="whitesmoke")
     axes.set_axisbelow(True)
@@ -118,23 +134,29 @@ def of_dots(key: str | None, value: str, error: str | None) -> Callable[[Rows], 
 def legend(figure: Figure, entries: Sequence[tuple[str, Any]]) -> None:
     """Puts names and their handles under the plots, in as many columns as fit. The figure grows to hold them."""
     width, height = figure.get_size_inches()
-    labels = [wrapped(name, int(11 * width)) for name, _ in entries]
-    longest = max(len(line) for label in labels for line in label.split("\n"))
-    rows = -(-len(labels) // max(int(width / (0.6 + 0.07 * longest)), 1))
-    style: dict[str, Any] = {"frameon": False, "fontsize": "small", "ncols": -(-len(labels) // rows)}
-    made = figure.legend([handle for _, handle in entries], labels, loc="outside lower center", **style)
+    texts = [wrapped(name, int(11 * width)) for name, _ in entries]
+    longest = max(len(line) for text in texts for line in text.split("\n"))
+    most_columns = max(int(width / (0.6 + 0.07 * longest)), 1)
+    columns = math.ceil(len(texts) / math.ceil(len(texts) / most_columns))  # so that they are evenly filled
+    handles = [handle for _, handle in entries]
+    made = figure.legend(
+        handles, texts, loc="outside lower center", frameon=False, fontsize="small", ncols=columns
+    )
     with _drawing():
         box = made.get_window_extent()
     figure.set_size_inches(max(width, box.width / figure.dpi + 0.2), height + box.height / figure.dpi)
 
 
-def ticks(axes: Axes, labels: Mapping[float, str]) -> None:
+def ticks(axes: Axes, names: Mapping[float, str]) -> None:
     """Marks these values on the horizontal axis, and labels those that have room."""
-    places, shown = axes.xaxis.get_transform().transform(np.array(sorted(labels), float)), {}
-    room, last = np.ptp(places) / 9, -np.inf
-    for value, place in zip(sorted(labels), places, strict=True):
-        shown[value], last = (labels[value], place) if place - last >= room else ("", last)
-    axes.set_xticks(list(shown), list(shown.values()))
+    positions = axes.xaxis.get_transform().transform(np.array(sorted(names), float))
+    least_gap = np.ptp(positions) / 9
+    texts, last_labelled = [], -np.inf
+    for value, position in zip(sorted(names), positions, strict=True):
+        has_room = position - last_labelled >= least_gap
+        texts.append(names[value] if has_room else "")
+        last_labelled = position if has_room else last_labelled
+    axes.set_xticks(sorted(names), texts)
     axes.xaxis.minorticks_off()
 
 
@@ -146,6 +168,13 @@ def distinct(rows: Rows, key: str) -> list[Any]:
 def colour(number: int) -> tuple[float, ...]:
     """Matplotlib's ten usual colours, and then a lighter shade of each."""
     return colormaps["tab20"](2 * number % 20 + number // 10 % 2)
+
+
+def styles_of(runs: Sequence[str]) -> dict[str, Style]:
+    """Each run's entry in a legend. The seeds of one arm share theirs."""
+    arms = labels.arms(runs)
+    order = list(dict.fromkeys(arms.values()))
+    return {run: Style(arm, colour(order.index(arm))) for run, arm in arms.items()}
 
 
 def escaped(name: object) -> str:
@@ -207,13 +236,13 @@ def _drawing() -> Iterator[None]:
             "ignore", "constrained_layout not applied|Matplotlib currently does not support"
         )
         yield
-    others = [each for each in caught if not str(each.message).startswith("Glyph")]
+    others = [warning for warning in caught if not str(warning.message).startswith("Glyph")]
     if len(others) < len(caught):
         log.warning(
             "A plot has characters that its font lacks. Add a font to font.family in your matplotlibrc."
         )
-    for each in others:
-        warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    for other in others:
+        warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
 
 
 def length_axis(axes: Axes, train_lengths: set[int]) -> list[tuple[str, Any]]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pe_jax.digests import sha256_of_examples
+from pe_jax.evaluation import labels
 from pe_jax.evaluation.results import IN_TRAINING, Result, distinct
 from pe_jax.reports import naming
 from pe_jax.reports.tables import Estimate, Grid, Seed, Table, in_words, summarise
@@ -36,13 +36,12 @@ class Training:
     tokens: int = 0  # trained on so far
     curve: Rows = dataclasses.field(default_factory=list)  # each with a step and a loss
     loss: str | None = None  # what that loss is
-    parent: str | None = (
-        None  # tells apart the seeds of the model that it started from, which count as its own
-    )
+    parent: str | None = None  # the seeds of the model that it started from, which count as its own
     history: tuple[str, ...] = ()  # how it differs from a run that was trained straight to its end
     arm: str = ""
     length: int | None = None  # the longest that it was trained at
     tuning: Tuning | None = None
+    optimizer: dict[str, str] | None = None  # the description of an Optax transformation of the user's own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +72,7 @@ def group(members: Sequence[Member]) -> Groups:
     trained = [own for first, *_ in found if (own := first.training)]
     named = iter(naming.of_groups([(own.arm, own.settings) for own in trained]))
     names = (", ".join([*next(named), *x.training.history]) if x.training else x.name for x, *_ in found)
-    return dict(zip(naming.numbered(names, "{} ({})"), found, strict=True))
+    return dict(zip(labels.numbered(names, "{} ({})"), found, strict=True))
 
 
 def warnings(groups: Groups) -> Iterator[str]:
@@ -179,13 +178,15 @@ def _pairing(members: Sequence[Member]) -> list[object]:
 def _alike(by_group: Mapping[str, list[tuple[Result, Seed]]]) -> dict[str, list[Seed]]:
     """Each group's seeds. A group is split where they differ in step or in targets."""
     parts = collections.defaultdict(list)
-    for name, own in by_group.items():
-        steps, targets = {result.step for result, _ in own}, {result.targets for result, _ in own}
-        for result, seed in own:
-            marks = [f"step {result.step}"] * (len(steps) > 1)
-            marks += [
-                f"targets {sha256_of_examples(result.targets)[:6] if result.targets else 'unknown'}"
-            ] * (len(targets) > 1)
+    everyones = dict.fromkeys(result.targets for scored in by_group.values() for result, _ in scored)
+    numbers = {targets: number for number, targets in enumerate(filter(None, everyones), 1)}
+    for name, scored in by_group.items():
+        for result, seed in scored:
+            marks = []
+            if any(other.step != result.step for other, _ in scored):
+                marks.append(f"step {result.step}")
+            if any(other.targets != result.targets for other, _ in scored):
+                marks.append(f"targets {numbers.get(result.targets or '', 'unknown')}")
             parts[f"{name} ({', '.join(marks)})" if marks else name].append(seed)
     return parts
 

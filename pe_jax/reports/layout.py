@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pe_jax.errors import UserError, require, require_choice
-from pe_jax.reports import groups, naming, paired, tuning
+from pe_jax.evaluation import labels
+from pe_jax.reports import groups, paired, tuning
 from pe_jax.reports.groups import Groups, Member
 from pe_jax.reports.tables import Grid, Table
 from pe_jax.rows import Summary
@@ -42,7 +43,7 @@ def report(
     grouped = groups.group(tuning.best(members, layout.best, summaries) if layout.best else members)
     found = [*tuning.tables(grouped), *groups.tables(grouped, summaries)]
     stems = (re.sub(r"\W+", "-", f"{table.evaluation} {table.metric}").strip("-") for table in found)
-    tables = dict(zip(naming.numbered(stems, "{}-{}"), found, strict=True))
+    tables = dict(zip(labels.numbered(stems, "{}-{}"), found, strict=True))
     every = _row_names(grouped, found, layout.rename)
     rows = {old: every[old] for old in _matching("row", layout.rows, every)}
     baselines = [] if layout.baseline is None else _matching("baseline", [layout.baseline], every)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from pe_jax.evaluation.labels import readable
+
 Settings = Mapping[str, Any]
 
 _ENCODING, _PARENT = "model.encoding", "init_from"
@@ -16,41 +18,43 @@ def of_groups(groups: Sequence[tuple[str, Settings]]) -> list[list[str]]:
 
     After the arm come the settings that differ within it. Where that is long, only those that tell it from the rest.
     """
-    found: dict[int, list[str]] = {}
+    names: dict[int, list[str]] = {}
     for arm in {arm for arm, _ in groups}:
-        places = [n for n, (own, _) in enumerate(groups) if own == arm]
-        every = labels([groups[n][1] for n in places], always=() if arm else (_ENCODING,))
-        is_long = any(len(", ".join(own.values())) > _LONGEST for own in every)
-        for place, own in zip(places, every, strict=True):
-            found[place] = [arm] * bool(arm) + (_telling(own, every) if is_long else list(own.values()))
-    return [found[n] for n in range(len(groups))]
+        members = {index: settings for index, (its_arm, settings) in enumerate(groups) if its_arm == arm}
+        rivals = labels(list(members.values()), always=() if arm else (_ENCODING,))
+        is_long = any(len(", ".join(words.values())) > _LONGEST for words in rivals)
+        for index, words in zip(members, rivals, strict=True):
+            shown = _distinguishing(words, rivals) if is_long else list(words.values())
+            names[index] = [arm, *shown] if arm else shown
+    return [names[index] for index in range(len(groups))]
 
 
-def labels(every: Sequence[Settings], always: Sequence[str] = (_ENCODING,)) -> list[dict[str, str]]:
-    """Each one's settings that differ among them, as words, by their keys."""
-    keys = list(dict.fromkeys(key for settings in every for key in settings))
+def labels(groups: Sequence[Settings], always: Sequence[str] = (_ENCODING,)) -> list[dict[str, str]]:
+    """Each group's settings that differ among the groups, as words, by their keys."""
+    keys = sorted({key for settings in groups for key in settings}, key=_precedence)
     endings = collections.Counter(key.rpartition(".")[2] for key in keys)
-    differing = [key for key in keys if key in always or len({repr(own.get(key)) for own in every}) > 1]
-    differing.sort(key=lambda key: (key != _ENCODING, key != _PARENT, key))
+    words: list[dict[str, str]] = [{} for _ in groups]
+    for key in keys:
+        if key not in always and len({repr(settings.get(key)) for settings in groups}) == 1:
+            continue
+        ending = key.rpartition(".")[2]
+        prefix = {_ENCODING: "", _PARENT: "from "}.get(key, f"{ending if endings[ending] == 1 else key}=")
+        label_of = readable(str(settings[key]) for settings in groups if key in settings)
+        for index, settings in enumerate(groups):
+            if key in settings and (key != _PARENT or settings[key]):
+                words[index][key] = prefix + label_of[str(settings[key])]
+    return words
 
-    def label(key: str, value: Any) -> str:
-        short = key.rpartition(".")[2]
-        start = {_ENCODING: "", _PARENT: "from "}.get(key, f"{short if endings[short] == 1 else key}=")
-        return f"{start}{value}"
 
-    return [
-        {key: label(key, own[key]) for key in differing if key in own and (key != _PARENT or own[key])}
-        for own in every
-    ]
-
-
-def numbered(names: Iterable[str], template: str) -> list[str]:
-    """The names, with a number after each that repeats an earlier one."""
-    found: dict[str, None] = {}
-    for name in names:
-        forms = (template.format(name, n) if n > 1 else name for n in range(1, len(found) + 2))
-        found[next(form for form in forms if form not in found)] = None
-    return list(found)
+def of_optimizers(descriptions: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """New text for each `optax@DIGEST`: its stages, the numbers that tell it from others like it, and the digest."""
+    names = {}
+    for stages in {description["name"] for description in descriptions.values()}:
+        alike = {text: numbers for text, numbers in descriptions.items() if numbers["name"] == stages}
+        for text, words in zip(alike, labels(list(alike.values())), strict=True):
+            arguments = f"({', '.join(words.values())})" if words else ""
+            names[text] = stages + arguments + text.removeprefix("optax")
+    return names
 
 
 def shortener(texts: Iterable[str]) -> Callable[[str], str]:
@@ -77,13 +81,16 @@ def _ends(path: str) -> list[str]:
     return ["/".join(parts[-n:]) for n in range(1, len(parts) + 1)]
 
 
-def _telling(own: Mapping[str, str], rivals: Sequence[Mapping[str, str]]) -> list[str]:
+def _precedence(key: str) -> tuple[bool, bool, str]:
+    return key != _ENCODING, key != _PARENT, key
+
+
+def _distinguishing(words: Mapping[str, str], rivals: Sequence[Mapping[str, str]]) -> list[str]:
     """The encoding and the parent, and then each word that sets aside one more of the rivals."""
-    words = []
-    keys = {key for each in rivals for key in each}
-    for key in sorted(keys, key=lambda key: (key != _ENCODING, key != _PARENT, key)):
-        left = [each for each in rivals if each.get(key) == own.get(key)]
-        if key in own and (key in (_ENCODING, _PARENT) or len(left) < len(rivals)):
-            words.append(own[key])
-        rivals = left
-    return words
+    kept = []
+    for key in sorted({key for rival in rivals for key in rival}, key=_precedence):
+        alike = [rival for rival in rivals if rival.get(key) == words.get(key)]
+        if key in words and (key in (_ENCODING, _PARENT) or len(alike) < len(rivals)):
+            kept.append(words[key])
+        rivals = alike
+    return kept

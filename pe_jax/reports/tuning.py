@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pe_jax.errors import UserError, require, require_choice
+from pe_jax.evaluation import labels
 from pe_jax.evaluation.results import IN_TRAINING
 from pe_jax.reports.groups import DIVERGED, UNFINISHED, Groups, Member, Training, Tuning, trainings
 from pe_jax.reports.tables import Cell, Estimate, Table, direction
@@ -89,9 +90,12 @@ def _tunings(groups: Groups) -> dict[str, Tuning]:
     return {name: runs[0].tuning for name, runs in trainings(groups).items() if runs[0].tuning}
 
 
-def _column(found: list[Any]) -> list[Any]:
+def _column(values: list[Any]) -> list[Any]:
     """A setting's values: numbers if all are, and otherwise text."""
-    return found if all(type(value) in (int, float) for value in found) else list(map(str, found))
+    if all(type(value) in (int, float) for value in values):
+        return values
+    label_of = labels.readable(map(str, values))
+    return [label_of[str(value)] for value in values]
 
 
 def _is_finished(training: Training) -> bool:

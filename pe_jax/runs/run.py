@@ -24,7 +24,7 @@ from pe_jax.data.readers import parsers
 from pe_jax.errors import UserError, require
 from pe_jax.models import sharding, weights
 from pe_jax.models.hf import public
-from pe_jax.runs import checkpoints, code, lock, sweeps
+from pe_jax.runs import checkpoints, code, lock, optimizers, sweeps
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.base import Task
 
@@ -301,6 +301,8 @@ def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[s
         "modules": code.store_modules(config, folder),
         **facts,
     }
+    if objects.NAME.fullmatch(config.train.optimizer):
+        manifest["optimizer"] = optimizers.describe(objects.find(config.train.optimizer))
     if is_run(folder) and (old := Run(folder)).has_progress():
         config = old.code.named_in(config)
         _preserve(old, config.train)

@@ -108,6 +108,8 @@ def test_a_task_and_an_optimiser_are_part_of_the_run(tmp_path, monkeypatch):
     assert process() == before
     assert [row["step"] for row in rows] == [1, 2]
     assert rows == run.metrics
+    manifest = json.loads((run.directory / "run.json").read_text())
+    assert manifest["optimizer"] == {"name": "sgd", "learning_rate": "0.1"}
     again = pe.train(None, SMALL, task=cell["Sum"](), optimizer=optax.sgd(0.1), on_metrics=rows.append)
     assert (again.directory, len(rows)) == (run.directory, 2)
     assert pe.runs.load(run.directory, task=cell["Sum"]()).module(np.zeros((1, 16), int)).shape == (1, 16, 1)

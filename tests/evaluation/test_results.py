@@ -62,7 +62,7 @@ def test_seeds_that_were_scored_on_other_targets_are_not_averaged():
         seed(number, length={"targets": targets, "loss": loss})
     found = reported()
     assert sorted(line[2:] for line in found) == [(2, 2), (5, 1), (7, 1)]
-    assert all(group.startswith(" (targets ") for _, group, _, _ in found)
+    assert [group for _, group, _, _ in found] == [" (targets 1)", " (targets 2)", " (targets unknown)"]
     assert "scored on different targets" in storage.path("report/report.md").read_text()
 
 

@@ -204,14 +204,16 @@ def plot(rows: Rows) -> Figure:
     """
     rows = _of_the_whole(rows)
     kinds = sorted(set(map(_is_pseudo, rows)))
-    figure, names = plots.new(10, 3.6 * len(kinds)), plots.distinct(rows, "run")
+    figure = plots.new(10, 3.6 * len(kinds))
+    styles = plots.styles_of(plots.distinct(rows, "run"))
     handles: dict[str, Any] = {}
     for is_pseudo, (left, right) in zip(kinds, figure.subplots(len(kinds), 2, squeeze=False), strict=True):
-        own = [row for row in rows if _is_pseudo(row) == is_pseudo]
-        for name, group in itertools.groupby(own, key=lambda row: row["run"]):
-            run, colour = list(group), plots.colour(names.index(name))
+        panel_rows = [row for row in rows if _is_pseudo(row) == is_pseudo]
+        for name, group in itertools.groupby(panel_rows, key=lambda row: row["run"]):
+            run = list(group)
+            arm, colour = styles[name]
             lengths, bins = [row["length"] for row in run], run[-1]["by_position"]
-            (handles[name],) = left.plot(lengths, [row["loss"] for row in run], marker="o", color=colour)
+            (handles[arm],) = left.plot(lengths, [row["loss"] for row in run], marker="o", color=colour)
             left.plot(lengths, [row["control_loss"] for row in run], ":", color=colour)
             # The band is the gain's interval: where it leaves out the control, the extra context mattered.
             losses, margins = np.array([[row["loss"], row["gain_margin"] or 0] for row in run]).T
@@ -222,8 +224,8 @@ def plot(rows: Rows) -> Figure:
         left.set(title="The same targets, with more context", xlabel="context (tokens)", ylabel=label)
         right.set(title="Along the longest context", xlabel="position")
         for axes in (left, right):
-            marks = plots.length_axis(axes, {row["train_length"] for row in own})
-        plots.ticks(left, {row["length"]: values.short(row["length"]) for row in own})
+            marks = plots.length_axis(axes, {row["train_length"] for row in panel_rows})
+        plots.ticks(left, {row["length"]: values.short(row["length"]) for row in panel_rows})
     control = "context cut to the training length", left.plot([], [], ":", color="grey")[0]
     plots.legend(figure, [*handles.items(), control, *marks])
     return figure

@@ -8,7 +8,7 @@ import numpy as np
 
 from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import UserError, require
-from pe_jax.evaluation import plots, results
+from pe_jax.evaluation import labels, plots, results
 from pe_jax.evaluation.base import Evaluation, Job, Runs, View
 from pe_jax.evaluation.measures.accuracy import LONGER, overall
 from pe_jax.rows import Metric, Rows, Summary
@@ -25,6 +25,8 @@ def ranks(contests: Mapping[str, Mapping[str, float]]) -> Rows:
             len(scores) == len(names), f"{contest} lacks {', '.join(n for n in names if n not in scores)}"
         )
 
+    label_of = labels.readable(names)
+
     def row(name: str) -> dict[str, Any]:
         shares = [
             np.mean(
@@ -33,7 +35,7 @@ def ranks(contests: Mapping[str, Mapping[str, float]]) -> Rows:
             for scores in contests.values()
         ]
         return {
-            "run": name,
+            "run": label_of[name],
             "reciprocal_rank": float(np.mean(shares)),
             "standard_error": float(np.std(shares, ddof=1) / len(shares) ** 0.5) if len(shares) > 1 else None,
             "accuracy": float(np.mean([scores[name] for scores in contests.values()])),

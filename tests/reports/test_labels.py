@@ -1,0 +1,86 @@
+"""What legends and a report's rows are called."""
+
+import json
+
+import optax
+import pytest
+
+from pe_jax import objects
+from pe_jax.evaluation import labels, plots
+from pe_jax.evaluation.measures import length
+from pe_jax.reports import groups
+from pe_jax.runs import optimizers
+from tests.evaluation.test_results import ROW, reported, seed
+from tests.reports.test_comparing import member
+
+OLD, NEW = "f450e22e1b1b", "0123456789ab"
+
+
+@pytest.mark.parametrize(
+    ("encodings", "names"),
+    [
+        (["rope", f"my_pe.py@{OLD}:Forgetful"], ["rope", "Forgetful"]),
+        (["rope", f"3*my_pe.py@{OLD}:Forgetful(rate=2), nope"], ["rope", "3*Forgetful(rate=2), nope"]),
+        ([f"Damped@{OLD}(start=1)", f"Damped@{NEW}@{OLD}"], ["Damped(start=1)", "Damped"]),
+        ([f"a.py@{OLD}:Mine", f"b.py@{NEW}:Mine"], ["a.py:Mine", "b.py:Mine"]),
+        ([f"a.py@{OLD}:Mine", f"a.py@{NEW}:Mine"], ["Mine", "Mine #2"]),
+        (["rope", f"a.py@{OLD}:rope"], ["rope", "a.py:rope"]),
+    ],
+)
+def test_a_group_is_named_by_its_class_and_other_code_is_never_averaged_with_it(encodings, names):
+    members = [member("", number, 1, **{"model.encoding": text}) for text in encodings for number in (0, 1)]
+    assert {name: len(seeds) for name, seeds in groups.group(members).items()} == dict.fromkeys(names, 2)
+
+
+def test_the_arm_of_a_folder():
+    runs = [
+        "runs/a/seed=1",
+        "seed=0,encoding=my_pe.py_Mine + yarn",
+        f"encoding=Damped_{OLD},seed=3",
+        "seed=2",
+    ]
+    assert list(labels.arms(runs).values()) == [
+        "runs/a",
+        "encoding=Mine + yarn",
+        "encoding=Damped",
+        "all seeds",
+    ]
+
+
+@pytest.mark.parametrize(
+    "plot",
+    [
+        length.plot,
+        lambda rows: plots.panels(rows, "tokens", "run", "length", {"loss": "loss"}),
+        plots.of_dots("tokens", "loss", None),
+    ],
+)
+def test_the_seeds_of_an_arm_have_one_colour_and_one_entry(plot):
+    runs = [f"encoding={name},seed={number}" for name in ("rope", "pope") for number in range(3)]
+    figure = plot([ROW | {"run": run} for run in runs])
+    colours = [tuple(line.get_color()) for line in figure.axes[0].lines if line.get_marker() == "o"]
+    assert colours == [plots.colour(0)] * 3 + [plots.colour(1)] * 3
+    entries = [text.get_text() for text in figure.legends[0].texts]
+    assert [entry for entry in entries if "=" in entry] == ["encoding=rope", "encoding=pope"]
+
+
+def test_optimisers_are_named_by_what_differs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    transformations = {
+        "adam(learning_rate=0.001)": optax.adam(1e-3),
+        "adam(learning_rate=0.01)": optax.adam(1e-2),
+        "sgd": optax.sgd(0.1),
+        "lion+weight_decay(init_value=0.1)": optax.lion(optax.cosine_decay_schedule(0.1, 9)),
+        "lion+weight_decay(init_value=0.2)": optax.lion(optax.cosine_decay_schedule(0.2, 9)),
+        "optax": optax.sgd(0.2),  # which was stored with no description
+    }
+    for number, (name, transformation) in enumerate(transformations.items()):
+        config, manifest = (seed(number) / "config.yaml"), tmp_path / f"sweep/seed={number}/run.json"
+        text = objects.name(transformation, "optax")
+        config.write_text(
+            config.read_text().replace("  learning_rate:", f"  optimizer: {text}\n  learning_rate:")
+        )
+        if name != "optax":
+            description = {"optimizer": optimizers.describe(transformation)}
+            manifest.write_text(json.dumps(json.loads(manifest.read_text()) | description))
+    assert {group for _, group, _, _ in reported()} == {f", optimizer={name}" for name in transformations}
