@@ -21,26 +21,41 @@ LAYERS = [
     "tasks",
     "models",
     "data",
-    "nnx.py",
+    "nnx",
     "kernels",
     "encodings",
 ]
 
 
-def test_imports_point_down():
-    for path in ROOT.rglob("*.py"):
-        if path.parent == ROOT and path.stem.startswith("_"):
-            continue
-        layer = path.relative_to(ROOT).parts[0]
-        above = LAYERS[: LAYERS.index(layer)] if layer in LAYERS else LAYERS
+def imports():
+    """The modules of the package that each imports, anywhere in its file. The root only offers the others lazily."""
+    paths = {
+        ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.rglob("*.py")
+    }
+    del paths["pe_jax"]
+
+    def imported(path):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for name in (
-                    f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names
-                ):
-                    assert name.split(".")[:2] not in (["pe_jax", upper] for upper in above), (
-                        f"{path}: {name}"
-                    )
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in paths else node.module for name in names)
+
+    return {module: paths.keys() & set(imported(path)) for module, path in paths.items()}
+
+
+def test_imports_point_down():
+    graph = imports()
+    assert {f"pe_jax.{layer}" for layer in LAYERS} <= graph.keys()
+    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} <= set(LAYERS)
+    for module, imported in graph.items():
+        layer = module.split(".")[1]
+        if not layer.startswith("_"):
+            above = LAYERS[: LAYERS.index(layer)] if layer in LAYERS else LAYERS
+            assert not [name for name in imported if name.split(".")[1] in above], module
 
 
 def test_the_library_needs_none_of_the_trainers_packages():
