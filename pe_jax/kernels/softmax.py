@@ -1,4 +1,7 @@
-"""What a call may add round the softmax: a cap before it, sinks in it, and dropout after it."""
+"""The online softmax, and what a call may add round it: a cap before it, sinks in it, and dropout after it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +9,43 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from pe_jax.kernels.call import Options
+from pe_jax.kernels.call import MASKED, Options
 
 # MurmurHash3's finaliser, less its last shift, which moves only the low bits.
 _ROUNDS = ((16, 0x85EBCA6B - 2**32), (13, 0xC2B2AE35 - 2**32))
+
+
+class Online(NamedTuple):
+    """A softmax over the tiles of keys that have been seen so far, for the loops that run in plain XLA."""
+
+    peak: Float[Array, "*N T"]  # the greatest logit
+    total: Float[Array, "*N T"]  # the sum of the weights, which are exp(logit - peak)
+    out: Float[Array, "*N T D_v"]  # the sum of the weighted values
+
+    @classmethod
+    def start(cls, zeros: Float[Array, "*N T D_v"]) -> "Online":
+        """The peak starts above a masked logit, so that masked pairs always weigh nothing."""
+        return cls(zeros[..., 0] + MASKED / 2, zeros[..., 0], zeros)
+
+    def update(self, logits: Float[Array, "*N T S"], weigh_values: Callable[[Array], Array]) -> "Online":
+        """With one more tile. `weigh_values` multiplies the tile's weights by its values."""
+        peak = jnp.maximum(self.peak, logits.max(axis=-1))
+        weights = jnp.exp(logits - peak[..., None])
+        decay = jnp.exp(self.peak - peak)
+        out = decay[..., None] * self.out + weigh_values(weights)
+        return Online(peak, decay * self.total + weights.sum(axis=-1), out)
+
+    def finish(self) -> tuple[Array, Array]:
+        """The output and the log-sum-exp. A row that saw nothing has zeros and `MASKED`."""
+        is_empty = self.total == 0
+        out = self.out / jnp.where(is_empty, 1.0, self.total)[..., None]
+        return out, jnp.where(is_empty, MASKED, self.peak + jnp.log(self.total))
+
+
+def backward_terms(out: Array, lse: Array, d_out: Array, d_lse: Array) -> tuple[Array, Array]:
+    """Each row's lse and delta, with which weights = exp(logits - lse) and d_logits = weights * (d_weights - delta)."""
+    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1) - d_lse
+    return jnp.maximum(lse, MASKED / 2), delta
 
 
 def capped(options: Options, logits: Array) -> Array:

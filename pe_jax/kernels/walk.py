@@ -79,22 +79,17 @@ def logits(options: Options, operands: Operands) -> tuple[Float[Array, "B H T S"
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _softmax(options: Options, shared: _Shared, rows: _Rows, cols: _Columns, v: Array) -> tuple[Array, Array]:
-    """The output and the log-sum-exp, by blocks. A row that sees nothing has zeros and `MASKED`."""
+    """The output and the log-sum-exp, by blocks."""
 
     def of_block(rows: _Rows) -> tuple[Array, Array]:
         def step(is_far: bool, index: Array, carry: tuple) -> tuple:
-            state, peak, total, out = carry
+            state, online = carry
             state, logits = _visit(options, is_far, shared, rows._replace(state=state), _at(cols, index))
-            new_peak = jnp.maximum(peak, logits.max(axis=-1))
-            weights, decay = jnp.exp(logits - new_peak[..., None]), jnp.exp(peak - new_peak)
-            out = decay[..., None] * out + weights @ _at(v, index)
-            return state, new_peak, decay * total + weights.sum(axis=-1), out
+            return state, online.update(logits, lambda weights: weights @ _at(v, index))
 
-        # The peak starts above a masked logit, so that masked pairs always weigh nothing.
-        out = jnp.zeros((*v.shape[1:3], rows.tokens.positions.shape[1], v.shape[-1]))
-        _, peak, total, out = _walk(rows, step, (rows.state, out[..., 0] + MASKED / 2, out[..., 0], out))
-        out /= jnp.where(total == 0, 1, total)[..., None]
-        return out, jnp.where(total == 0, MASKED, peak + jnp.log(total))
+        zeros = jnp.zeros((*v.shape[1:3], rows.tokens.positions.shape[1], v.shape[-1]))
+        _, online = _walk(rows, step, (rows.state, softmax.Online.start(zeros)))
+        return online.finish()
 
     return lax.map(of_block, rows)
 
@@ -108,7 +103,7 @@ def _backward(options: Options, saved: tuple, cotangents: tuple[Array, Array]) -
     ((shared, row_blocks, cols, v), (out, lse)), (d_out, d_lse) = saved, cotangents
 
     def of_block(carry: tuple, block: tuple) -> tuple[tuple, _Rows]:
-        (states, sums), (rows, lse, centre, d_out) = carry, block
+        (states, sums), (rows, lse, delta, d_out) = carry, block
 
         def keep(is_far: bool, index: Array, carry: tuple) -> tuple:
             state, states = carry
@@ -124,7 +119,7 @@ def _backward(options: Options, saved: tuple, cotangents: tuple[Array, Array]) -
 
             (_, logits), pull_back = jax.vjp(visit, _floats(inputs))
             weights = jnp.exp(logits - lse[..., None])
-            d_logits = weights * (d_out @ _at(v, index).mT - centre[..., None])
+            d_logits = weights * (d_out @ _at(v, index).mT - delta[..., None])
             ((d_params, d_own, d_tile),) = pull_back((d_rows.state, d_logits))
             d_cols = jax.tree.map(lambda x, new: x.at[index].add(new), d_cols, (d_tile, weights.mT @ d_out))
             d_rows = d_own._replace(tokens=_add(d_rows.tokens, d_own.tokens))
@@ -136,7 +131,8 @@ def _backward(options: Options, saved: tuple, cotangents: tuple[Array, Array]) -
         return (states, sums), d_rows
 
     states = jax.tree.map(lambda x: jnp.zeros((len(v), *x.shape[1:]), x.dtype), row_blocks.state)
-    blocks = row_blocks, jnp.maximum(lse, MASKED / 2), (out * d_out).sum(axis=-1) - d_lse, d_out
+    lse, delta = softmax.backward_terms(out, lse, d_out, d_lse)
+    blocks = row_blocks, lse, delta, d_out
     (_, (d_shared, d_cols)), d_rows = lax.scan(of_block, (states, _zeros((shared, (cols, v)))), blocks)
     return d_shared, d_rows, *d_cols
 

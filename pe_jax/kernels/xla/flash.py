@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from pe_jax.encodings.base import Params
 from pe_jax.kernels import chips, residuals, softmax
-from pe_jax.kernels.call import MASKED, Dense, Options
+from pe_jax.kernels.call import Dense, Options
 from pe_jax.kernels.xla import tiles
 from pe_jax.kernels.xla.tiles import Columns, Lanes, Rows
 from pe_jax.kernels.xla.tiling import Plan
@@ -28,26 +28,19 @@ def attend(
     """The output and the log-sum-exp. Arrays lead with an axis of groups; those of rows, then one of blocks."""
 
     def one_block(lanes: Lanes, cols: Columns, rows: Rows, first_row: Array) -> tuple[Array, Array]:
-        def step(
-            tile: Columns, first_col: Array, carry: tuple[Array, Array, Array]
-        ) -> tuple[Array, Array, Array]:
-            peak, total, out = carry
-            where = lanes, rows, tile
-            logits = tiles.logits(
-                options, _products(plan, rows.q, tile.k), params, *where, first_row - first_col
-            )
-            logits = tiles.mask(options, logits, *where, dense, tiles.window(*where, first_row, first_col))
-            new_peak = jnp.maximum(peak, logits.max(axis=-1))
-            weights, decay = jnp.exp(logits - new_peak[..., None]), jnp.exp(peak - new_peak)
-            left = softmax.dropped(options, weights, tiles.kept(options, rows, tile))
-            out = decay[..., None] * out + _product("nts,nsd->ntd", left.astype(tile.v.dtype), tile.v)
-            return new_peak, decay * total + weights.sum(axis=-1), out
+        def step(tile: Columns, first_col: Array, online: softmax.Online) -> softmax.Online:
+            def weigh_values(weights: Array) -> Array:
+                weights = softmax.dropped(options, weights, tiles.kept(options, rows, tile))
+                return _product("nts,nsd->ntd", weights.astype(tile.v.dtype), tile.v)
 
-        # The peak starts above a masked logit, so that masked pairs always weigh nothing.
+            products = _products(plan, rows.q, tile.k)
+            logits = tiles.logits(options, products, params, lanes, rows, tile, first_row - first_col)
+            window = tiles.window(lanes, rows, tile, first_row, first_col)
+            return online.update(tiles.mask(options, logits, lanes, rows, tile, dense, window), weigh_values)
+
         zeros = jnp.zeros_like(rows.q, jnp.float32, shape=(*rows.q.shape[:-1], cols.v.shape[-1]))
-        peak, total, out = _sweep(plan, rows, cols, step, (zeros[..., 0] + MASKED / 2, zeros[..., 0], zeros))
-        out /= jnp.where(total == 0, 1.0, total)[..., None]
-        return out.astype(rows.q.dtype), jnp.where(total == 0, MASKED, peak + jnp.log(total))
+        out, lse = _sweep(plan, rows, cols, step, softmax.Online.start(zeros)).finish()
+        return out.astype(rows.q.dtype), lse
 
     def one_group(group: tuple[Lanes, Rows, Columns]) -> tuple[Array, Array]:
         lanes, rows, cols = group
@@ -64,12 +57,10 @@ def _forward(options: Options, plan: Plan, *inputs: Any) -> tuple:
 def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
     (params, dense, lanes, rows, cols), (out, lse) = saved
     d_out, d_lse = cotangents
-    # d_logits = weights * (d_weights - centre): the log-sum-exp's cotangent only moves the centre.
-    centre = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1) - d_lse
-    lse = jnp.maximum(lse, MASKED / 2)
+    lse, delta = softmax.backward_terms(out, lse, d_out, d_lse)
 
     def one_block(lanes: Lanes, cols: Columns, sums: tuple, block: tuple) -> Any:
-        rows, first_row, lse, centre, d_out = block
+        rows, first_row, lse, delta, d_out = block
         # Keys' and values' gradients are accumulated transposed, so that only these small arrays are.
         q_t, d_out_t = lax.optimization_barrier((rows.q.mT, d_out.mT))
 
@@ -86,7 +77,7 @@ def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Arra
             logits, pull_back = jax.vjp(score, products, params, rows.side, tile.side)
             weights = jnp.exp(tiles.mask(options, logits, lanes, rows, tile, dense, at) - lse[..., None])
             d_weights = softmax.dropped(options, _product("ntd,nsd->nts", d_out, tile.v), kept)
-            d_logits = weights * (d_weights - centre[..., None])
+            d_logits = weights * (d_weights - delta[..., None])
             d_products, *d_inputs = pull_back(d_logits)
             d_products, weights = (
                 d_products.astype(dtype),
@@ -111,7 +102,7 @@ def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Arra
         (d_shared, d_cols), d_rows = lax.scan(functools.partial(one_block, lanes, cols), sums, blocks)
         return d_shared, (d_rows, d_cols)
 
-    groups = lanes, rows, cols, lse, centre, d_out
+    groups = lanes, rows, cols, lse, delta, d_out
     (d_params, d_bias), by_token = lax.scan(one_group, _zeros((params, dense.bias)), groups)
     (d_q, d_row_side), (d_k, d_v, d_col_side) = by_token
     d_q, d_k, d_v = (x.astype(rows.q.dtype) for x in (d_q, d_k.mT, d_v.mT))
