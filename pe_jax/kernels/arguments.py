@@ -52,7 +52,8 @@ def resolve(
     """The call that these arguments of `attention` describe."""
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     _check_vectors(q, k, v)
-    (batch, length, heads, width), kv_length = q.shape, k.shape[1]
+    batch, length, heads, head_dim = q.shape
+    kv_length = k.shape[1]
     require(
         isinstance(encoding, Encoding), f"encoding must be an instance such as pe.RoPE(), not {encoding!r}"
     )
@@ -66,14 +67,13 @@ def resolve(
         side is not None or kv_side is not None or not encoding.has("prepare"),
         f"{encoding} needs the side and kv_side that its prepare() returns",
     )
-
     _check_softmax(soft_cap, dropout_rate, dropout_key)
-
     require(
         not encoding.has("visit") or (mask is None and bias is None and not dropout_rate),
         f"{encoding} walks through the keys, and takes no dense mask, no bias and no dropout",
     )
     require(sink_logits is None or normalizes(encoding), f"{encoding} has no softmax for sink_logits to join")
+
     checks = Checks()
     layout = tokens.Layout(batch, (length, kv_length), offset, kv_offset, checks)
     consecutive = positions is None and kv_positions is None
@@ -86,7 +86,9 @@ def resolve(
         check_positions(encoding, places.positions)
     if not consecutive and (encoding.has("lag_bias") or encoding.has("score")):
         _check_lags(rows.positions, cols.positions)
-    placed = transform.coordinates(encoding, (coordinates, kv_coordinates), layout, (rows, cols), is_causal)
+    token_coordinates = transform.coordinates(
+        encoding, (coordinates, kv_coordinates), layout, (rows, cols), is_causal
+    )
     if q.dtype == jnp.float16 and not encoding.fits_float16:
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
 
@@ -94,7 +96,7 @@ def resolve(
         encoding=encoding,
         is_causal=bool(is_causal),
         window=None if window is None or window >= tokens.FARTHEST else int(window),
-        scale=width**-0.5 if scale is None else float(scale),
+        scale=head_dim**-0.5 if scale is None else float(scale),
         num_heads=heads,
         shift=layout.shift,
         consecutive=consecutive,
@@ -106,26 +108,30 @@ def resolve(
     start = layout.columns("key_start", key_start, rows.segments)
     stop = layout.columns("key_stop", key_stop, rows.segments)
     reach = masks.of_ranges(options, layout.shifts, start, stop)
-    row_lots = col_lots = None
+    row_seeds = col_seeds = None
     if dropout_rate and dropout_key is not None:
-        row_lots, col_lots = softmax.lots(dropout_key, q.shape[:3], (batch, kv_length, 1))
+        row_seeds, col_seeds = softmax.dropout_seeds(dropout_key, q.shape[:3], (batch, kv_length, 1))
+
+    is_transformed = token_coordinates is not None
+    q = checks.guard(_fill_padding(q, rows.segments, is_hooked=encoding.has("query") or is_transformed))
+    k = _fill_padding(k, cols.segments, is_hooked=encoding.has("key") or is_transformed)
+    v = _fill_padding(v, cols.segments, is_hooked=False)
+    params = _params(encoding, params, heads, head_dim)
+    side = _side("side", side, (batch, length, heads), rows.segments)
+    kv_side = _side("kv_side", kv_side, (batch, kv_length, heads), cols.segments)
     operands = Operands(
-        q=checks.guard(
-            _fill_padding(q, rows.segments, is_hooked=encoding.has("query") or placed is not None)
-        ),
-        k=_fill_padding(k, cols.segments, is_hooked=encoding.has("key") or placed is not None),
-        v=_fill_padding(v, cols.segments, is_hooked=False),
-        params=_params(encoding, params, heads, width),
-        rows=Sequence(*rows, _side("side", side, q.shape[:3], rows.segments), reach, row_lots),
-        cols=Sequence(
-            *cols, _side("kv_side", kv_side, (batch, kv_length, heads), cols.segments), lots=col_lots
-        ),
+        q=q,
+        k=k,
+        v=v,
+        params=params,
+        rows=Sequence(rows.positions, rows.segments, side, reach, row_seeds),
+        cols=Sequence(cols.positions, cols.segments, kv_side, dropout_seeds=col_seeds),
         shift=layout.shifts,
         first_head=jnp.int32(0),
         dense=_dense(mask, bias, (batch, heads, length, kv_length)),
         sinks=None if sink_logits is None else _sinks(sink_logits, heads),
     )
-    return transform.apply(options, operands, placed)
+    return transform.apply(options, operands, token_coordinates)
 
 
 def _check_vectors(q: Array, k: Array, v: Array) -> None:
@@ -164,12 +170,12 @@ def _dense(mask: Any, bias: Any, shape: tuple[int, ...]) -> Dense:
     def check(name: str, x: Any, kind: Any, advice: str) -> Array:
         x = jnp.asarray(x)
         require(jnp.issubdtype(x.dtype, kind), f"{name} cannot be {x.dtype}: {advice}")
-        whole = (1,) * (4 - x.ndim) + x.shape
+        padded_shape = (1,) * (4 - x.ndim) + x.shape
         require(
-            x.ndim <= 4 and all(n in (1, m) for n, m in zip(whole, shape, strict=True)),
+            x.ndim <= 4 and all(n in (1, m) for n, m in zip(padded_shape, shape, strict=True)),
             f"{name} must broadcast to [batch, heads, queries, keys], which is {shape}; got {x.shape}",
         )
-        return x.reshape(whole)
+        return x.reshape(padded_shape)
 
     if mask is not None:
         mask = check(
@@ -194,24 +200,24 @@ def _check_lags(*positions: Array) -> None:
     require(span <= INT32.max, f"differences of positions must fit in int32, and reach {span}")
 
 
-def _params(encoding: Encoding, params: Params | None, heads: int, width: int) -> Params:
+def _params(encoding: Encoding, params: Params | None, heads: int, head_dim: int) -> Params:
     """The parameters in float32. JAX clamps an index that is out of range, so their shapes are checked."""
     params = jax.tree.map(lambda p: jnp.asarray(p, jnp.float32), {} if params is None else params)
     given = _shapes(params)
 
     def expected(model_dim: int) -> dict[str, tuple[int, ...]]:
-        sizes = {"num_heads": heads, "head_dim": width, "model_dim": model_dim}
+        sizes = {"num_heads": heads, "head_dim": head_dim, "model_dim": model_dim}
         return _shapes(jax.eval_shape(lambda: encoding.init(jax.random.key(0), **sizes)))
 
     # The model's width is not known here: an axis that changes with it may have any size.
-    first, second = expected(heads * width), expected(2 * heads * width)
-    fits = given.keys() == first.keys() and all(
-        len(shape) == len(first[name])
-        and all(n == a or a != b for n, a, b in zip(shape, first[name], second[name], strict=True))
-        for name, shape in given.items()
-    )
-    if not fits:
-        raise UserError(f"{encoding} needs params shaped {first}, as its init() returns; got {given}")
+    narrow, wide = expected(heads * head_dim), expected(2 * heads * head_dim)
+
+    def fits(name: str) -> bool:
+        axes = zip(given[name], narrow[name], wide[name], strict=True)
+        return len(given[name]) == len(narrow[name]) and all(size == a or a != b for size, a, b in axes)
+
+    if given.keys() != narrow.keys() or not all(map(fits, given)):
+        raise UserError(f"{encoding} needs params shaped {narrow}, as its init() returns; got {given}")
     return params
 
 

@@ -59,7 +59,7 @@ class Sequence(NamedTuple):
     segments: Int[Array, "B T"] | None  # 0 is padding; None on both sides or on neither
     side: Side  # float32 leaves of [B, T, heads] or [B, T, heads, width], where heads divides H
     reach: Reach = Reach()  # the rows' own limits, which are within causality and the window: see `masks`
-    lots: Int[Array, "B T #H"] | None = None  # for dropout: see `softmax.lots`
+    dropout_seeds: Int[Array, "B T #H"] | None = None  # see `softmax.dropout_seeds`
 
 
 class Operands(NamedTuple):
@@ -92,8 +92,10 @@ def unserved(reasons: Mapping[str, str], options: Options, operands: Operands) -
         "bias": operands.dense.bias,
         "soft_cap": options.soft_cap,
         "sink_logits": operands.sinks,
-        "dropout_rate": operands.rows.lots,
+        "dropout_rate": operands.rows.dropout_seeds,
         "return_lse": options.return_lse or None,
     }
-    found = (f"it takes no {name}: {reason}" for name, reason in reasons.items() if given[name] is not None)
-    return next(found, None)
+    for name, reason in reasons.items():
+        if given[name] is not None:
+            return f"it takes no {name}: {reason}"
+    return None

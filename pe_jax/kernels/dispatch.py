@@ -44,7 +44,7 @@ class Choice(NamedTuple):
         return f"{line}, which is slow on this chip ({reasons})"
 
 
-_record: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("record", default=None)
+_recorded: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("record", default=None)
 
 
 def load(name: str) -> ModuleType:
@@ -77,7 +77,7 @@ def choose(name: str | None, options: Options, operands: Operands) -> Choice:
 def attend(name: str | None, options: Options, operands: Operands) -> Result:
     """Runs the call on the implementation that `choose` gives. A slow choice is recorded, or else logged."""
     choice = choose(name, options, operands)
-    if (choices := _record.get()) is not None:
+    if (choices := _recorded.get()) is not None:
         choices.append(choice)
     elif choice.implementation == "xla" and choice.refusals:
         _warn_once(f"Attention runs on {choice}.")
@@ -88,11 +88,11 @@ def attend(name: str | None, options: Options, operands: Operands) -> Result:
 def recording() -> Iterator[list[Choice]]:
     """Collects the choice for each call that is traced meanwhile."""
     choices: list[Choice] = []
-    token = _record.set(choices)
+    token = _recorded.set(choices)
     try:
         yield choices
     finally:
-        _record.reset(token)
+        _recorded.reset(token)
 
 
 def _candidates(operands: Operands) -> tuple[str, ...]:

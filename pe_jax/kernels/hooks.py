@@ -20,12 +20,11 @@ def map_queries_and_keys(options: Options, operands: Operands) -> Operands:
         hook: Callable[..., Array] = getattr(options.encoding, name)
 
         def one_head(x: Array, positions: Array, head: Array) -> Array:
-            return hook(operands.params, x.astype(jnp.float32), positions, options.context(head)).astype(
-                x.dtype
-            )
+            mapped = hook(operands.params, x.astype(jnp.float32), positions, options.context(head))
+            return mapped.astype(x.dtype)
 
-        count = x.shape[2]
-        heads = operands.first_head // (operands.q.shape[2] // count) + jnp.arange(count, dtype=jnp.int32)
+        group_size = operands.q.shape[2] // x.shape[2]  # the query heads for each of these heads
+        heads = operands.first_head // group_size + jnp.arange(x.shape[2], dtype=jnp.int32)
         return jax.vmap(jax.vmap(one_head, (1, None, 0), 1), (0, 0, None))(x, positions, heads)
 
     q = apply("query", operands.q, operands.rows.positions)
@@ -36,12 +35,16 @@ def map_queries_and_keys(options: Options, operands: Operands) -> Operands:
     return operands._replace(q=q, k=k)
 
 
+def in_float32(operands: Operands) -> Operands:
+    q, k, v = (x.astype(jnp.float32) for x in (operands.q, operands.k, operands.v))
+    return operands._replace(q=q, k=k, v=v)
+
+
 def as_tile(rows: PyTree, cols: PyTree) -> tuple[PyTree, PyTree]:
     """Turns one head's per-token scalars into a column for the rows and a row for the columns."""
-    return (
-        jax.tree.map(lambda x: x[:, None] if x.ndim == 1 else x, rows),
-        jax.tree.map(lambda x: x[None, :] if x.ndim == 1 else x, cols),
-    )
+    rows = jax.tree.map(lambda x: x[:, None] if x.ndim == 1 else x, rows)
+    cols = jax.tree.map(lambda x: x[None, :] if x.ndim == 1 else x, cols)
+    return rows, cols
 
 
 def score(

@@ -14,19 +14,23 @@ from pe_jax.kernels.call import Operands, Options, Reach
 _INT32 = np.iinfo(np.int32)
 
 
-def reach(options: Options, own: Reach) -> Reach:
-    """The rows' `own` limits, in any layout, and where they have none, those of causality and the window."""
-    greatest = None if options.window is None else options.window - 1
-    least = 0 if options.is_causal else None if greatest is None else -greatest
+def reach(options: Options, row_reach: Reach) -> Reach:
+    """The rows' limits, in any layout, and where they have none, those of causality and the window."""
+    least = greatest = None
+    if options.window is not None:
+        least, greatest = 1 - options.window, options.window - 1
+    if options.is_causal:
+        least = 0
     return Reach(
-        least if own.least is None else own.least, greatest if own.greatest is None else own.greatest
+        least if row_reach.least is None else row_reach.least,
+        greatest if row_reach.greatest is None else row_reach.greatest,
     )
 
 
 def of_ranges(
     options: Options, shift: Int[Array, "B"], start: Int[Array, "B T"] | None, stop: Int[Array, "B T"] | None
 ) -> Reach:
-    """The own limits of rows that see the columns from `start` to before `stop`, within causality and the window."""
+    """The limits of rows that see the columns from `start` to before `stop`, within causality and the window."""
 
     def distance(column: Array) -> Array:
         return shift[:, None] + jnp.arange(column.shape[1], dtype=jnp.int32)[None] - column
@@ -38,20 +42,20 @@ def of_ranges(
     )
 
 
-def hides_nothing(options: Options, own: Reach, segments: object) -> bool:
+def hides_nothing(options: Options, row_reach: Reach, segments: object) -> bool:
     """Whether it is known that every query sees every key."""
-    return segments is None and all(limit is None for limit in reach(options, own))
+    return segments is None and all(limit is None for limit in reach(options, row_reach))
 
 
 def visible(
     options: Options,
     distance: Int[Array, "T S"],
-    own: Reach,
+    row_reach: Reach,
     row_segments: Int[Array, "T 1"] | None,
     col_segments: Int[Array, "1 S"] | None,
 ) -> Bool[Array, "T S"]:
-    """The mask of a tile. `distance` is shift + row index - column index, and `own` is laid out as `row_segments`."""
-    least, greatest = reach(options, own)
+    """A tile's mask. `distance` is shift + row index - column index, and `row_reach` has the rows' layout."""
+    least, greatest = reach(options, row_reach)
     mask = jnp.ones(distance.shape, bool) if least is None else distance >= least
     if greatest is not None:
         mask &= distance <= greatest
@@ -67,19 +71,19 @@ def blocks(
 
     The lengths must be multiples of the block sizes: see `hooks.pad`.
     """
-    (batch, length, *_), rows, cols = operands.q.shape, operands.rows, operands.cols
+    batch, length, _, _ = operands.q.shape
+    rows, cols = operands.rows, operands.cols
     first_col = np.arange(0, operands.k.shape[1], block_k, dtype=np.int32)[None, None, :]
     last_col = first_col + (block_k - 1)
     places = operands.shift[:, None] + jnp.arange(length, dtype=jnp.int32)[None]
 
-    def columns(
-        limit: Array | int,
-    ) -> tuple[Array, Array]:  # the least and greatest that a block's rows reach
+    def columns(limit: Array | int) -> tuple[Array, Array]:
+        """The least and the greatest column that stands `limit` places before a row of each block."""
         if isinstance(limit, int):
             first = places[:, ::block_q, None] - limit
             return first, first + (block_q - 1)
-        each = (places - limit).reshape(batch, -1, block_q)
-        return each.min(axis=2, keepdims=True), each.max(axis=2, keepdims=True)
+        by_row = (places - limit).reshape(batch, -1, block_q)
+        return by_row.min(axis=2, keepdims=True), by_row.max(axis=2, keepdims=True)
 
     some = every = jnp.ones((batch, length // block_q, first_col.size), bool)
     least, greatest = reach(options, rows.reach)
@@ -91,10 +95,10 @@ def blocks(
         some, every = some & (last_col >= low), every & (first_col >= high)
 
     if rows.segments is not None and cols.segments is not None:
-        row_low, row_high, row_one = (x[:, :, None] for x in _documents(rows.segments, block_q))
-        col_low, col_high, col_one = (x[:, None, :] for x in _documents(cols.segments, block_k))
+        row_low, row_high, row_is_uniform = (x[:, :, None] for x in _documents(rows.segments, block_q))
+        col_low, col_high, col_is_uniform = (x[:, None, :] for x in _documents(cols.segments, block_k))
         some &= (row_low <= col_high) & (col_low <= row_high)
-        every &= row_one & col_one & (row_low == col_low)
+        every &= row_is_uniform & col_is_uniform & (row_low == col_low)
 
     if (dense := operands.dense.mask) is not None:
         dense = lax.optimization_barrier(dense)  # XLA takes many seconds to reduce a constant

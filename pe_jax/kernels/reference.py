@@ -19,8 +19,9 @@ def attend(options: Options, operands: Operands) -> Result:
     """Attention in float32 with the whole matrix of logits in memory."""
     scores, mask = logits(options, operands)
     weights = jnp.where(mask, (jax.nn.softmax if normalizes(options.encoding) else jnp.exp)(scores), 0.0)
-    if (row_lots := operands.rows.lots) is not None and (col_lots := operands.cols.lots) is not None:
-        kept = softmax.kept(options, row_lots.mT[..., None], col_lots.mT[:, :, None])
+    row_seeds, col_seeds = operands.rows.dropout_seeds, operands.cols.dropout_seeds
+    if row_seeds is not None and col_seeds is not None:
+        kept = softmax.kept(options, row_seeds.mT[..., None], col_seeds.mT[:, :, None])
         weights = softmax.dropped(options, weights, kept)
     v = hooks.repeat_heads(operands.v.astype(jnp.float32), operands.q.shape[2])
     out = jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest")
@@ -32,14 +33,13 @@ def logits(options: Options, operands: Operands) -> tuple[Float[Array, "B H T S"
     if options.encoding.has("visit"):
         return walk.logits(options, operands)
     heads = operands.q.shape[2]
-    operands = operands._replace(q=operands.q.astype(jnp.float32), k=operands.k.astype(jnp.float32))
+    operands = hooks.in_float32(operands)
     q, k, _, params, rows, cols, shift, first_head, dense, _ = hooks.map_queries_and_keys(options, operands)
 
     def one_head(vectors: tuple, sides: tuple, head: Array, positions: tuple) -> Array:
-        products = softmax.capped(
-            options, options.scale * jnp.dot(vectors[0], vectors[1].T, precision="highest")
-        )
-        return hooks.score(options, params, products, *hooks.as_tile(*map(Tokens, positions, sides)), head)
+        products = jnp.dot(vectors[0], vectors[1].T, precision="highest")
+        scaled = softmax.capped(options, options.scale * products)
+        return hooks.score(options, params, scaled, *hooks.as_tile(*map(Tokens, positions, sides)), head)
 
     def one_sequence(vectors: tuple, sides: tuple, positions: tuple) -> Array:
         numbers = first_head + jnp.arange(heads, dtype=jnp.int32)

@@ -31,9 +31,13 @@ def attend(kernel: Callable[[Options, Operands], Result], options: Options, oper
         q: Array = operands.q,
         encoding: Encoding = options.encoding,
     ) -> Result:
-        for own, given in ((positions, rows.positions), (kv_positions, cols.positions), (q, operands.q)):
-            message = f"{options.encoding} gave attention an array of {own.shape} in place of {given.shape}"
-            require_shape(own, given.shape, message)
+        for new, given in (
+            (positions, rows.positions),
+            (kv_positions, cols.positions),
+            (q, operands.q),
+        ):
+            message = f"{options.encoding} gave attention an array of {new.shape} in place of {given.shape}"
+            require_shape(new, given.shape, message)
         reach = Reach(
             rows.reach.least if least_lag is None else per_query(jnp.clip(least_lag, min=least)),
             rows.reach.greatest if greatest_lag is None else per_query(jnp.clip(greatest_lag, max=greatest)),

@@ -108,10 +108,8 @@ def _circle(ring: _Ring, params: Params, rows: _Chunk, cols: _Chunk, fixed: tupl
         cols, result = carry
 
         def merge(i: Array, j: Array, result: tuple[Array, Array]) -> tuple[Array, Array]:
-            (out, lse), (new_out, new_lse) = (
-                _at(result, i),
-                _pair(ring, params, _at(rows, i), _at(cols, j), fixed),
-            )
+            out, lse = _at(result, i)
+            new_out, new_lse = _pair(ring, params, _at(rows, i), _at(cols, j), fixed)
             total = jnp.logaddexp(lse, new_lse)
             out = jnp.exp(lse - total)[..., None] * out + jnp.exp(new_lse - total)[..., None] * new_out
             return result[0].at[i].set(out), result[1].at[i].set(total)
@@ -119,11 +117,9 @@ def _circle(ring: _Ring, params: Params, rows: _Chunk, cols: _Chunk, fixed: tupl
         return _pass_on(cols, ring.axis), _each_pair(ring, rows, cols, fixed, merge, result)
 
     (q,), (_, v) = rows.floats[0], cols.floats[0]
-    nothing = (
-        jnp.zeros((*q.shape[:-1], v.shape[-1]), jnp.float32),
-        jnp.full(q.shape[:-1], MASKED, jnp.float32),
-    )
-    _, (out, lse) = lax.fori_loop(0, lax.axis_size(ring.axis), turn, (cols, nothing))
+    out = jnp.zeros((*q.shape[:-1], v.shape[-1]), jnp.float32)
+    lse = jnp.full(q.shape[:-1], MASKED, jnp.float32)
+    _, (out, lse) = lax.fori_loop(0, lax.axis_size(ring.axis), turn, (cols, (out, lse)))
     return out.astype(q.dtype), lse
 
 

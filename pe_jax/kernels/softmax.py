@@ -50,9 +50,9 @@ def backward_terms(out: Array, lse: Array, d_out: Array, d_lse: Array) -> tuple[
 
 def capped(options: Options, logits: Array) -> Array:
     """Scaled dot products, after any `soft_cap`."""
-    return (
-        logits if options.soft_cap is None else options.soft_cap * jnp.tanh(logits * (1 / options.soft_cap))
-    )
+    if options.soft_cap is None:
+        return logits
+    return options.soft_cap * jnp.tanh(logits * (1 / options.soft_cap))
 
 
 def with_sinks(
@@ -63,8 +63,8 @@ def with_sinks(
     return jax.nn.sigmoid(lse - sinks)[..., None] * out.astype(jnp.float32), jnp.logaddexp(lse, sinks)
 
 
-def lots(key: PRNGKeyArray, *shapes: tuple[int, ...]) -> list[Int[Array, "B T heads"]]:
-    """Random numbers for the tokens to carry. A pair's dropout is a hash of its two.
+def dropout_seeds(key: PRNGKeyArray, *shapes: tuple[int, ...]) -> list[Int[Array, "B T heads"]]:
+    """A random seed for each token. Whether a pair is dropped is a hash of its two seeds.
 
     So the pattern takes linear memory, and is the same in both passes however the call is tiled or sharded.
     """
@@ -73,9 +73,9 @@ def lots(key: PRNGKeyArray, *shapes: tuple[int, ...]) -> list[Int[Array, "B T he
     return [lax.bitcast_convert_type(bits, jnp.int32) for bits in drawn]
 
 
-def kept(options: Options, row_lots: Int[Array, "T 1"], col_lots: Int[Array, "1 S"]) -> Bool[Array, "T S"]:
+def kept(options: Options, row_seeds: Int[Array, "T 1"], col_seeds: Int[Array, "1 S"]) -> Bool[Array, "T S"]:
     """Which pairs dropout leaves."""
-    x = row_lots + col_lots
+    x = row_seeds + col_seeds
     for shift, factor in _ROUNDS:
         x = (x ^ lax.shift_right_logical(x, np.int32(shift))) * factor
     return x >= int(options.dropout_rate * 2**32) - 2**31

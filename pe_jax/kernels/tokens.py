@@ -33,46 +33,47 @@ class Layout:
     def __init__(
         self, batch: int, lengths: tuple[int, int], offset: Any, kv_offset: Any, checks: Checks
     ) -> None:
-        self._shapes, self._checks = [(batch, length) for length in lengths], checks
-        self._is_placed, surplus = offset is not None, max(lengths[1] - lengths[0], 0)
-        kv_offset = 0 if kv_offset is None else kv_offset
-        kv_start = self._integers("kv_offset", kv_offset, (batch,))
-        self._kv_offset = integers("kv_offset", kv_offset)
-        self.shift: int | None
-        if offset is None:
-            self.shift, start = surplus, kv_start + surplus
-        else:
-            start = self._integers("offset", offset, (batch,))
-            is_one = isinstance(offset, numbers.Integral) and isinstance(kv_offset, numbers.Integral)
-            self.shift = int(offset) - int(kv_offset) if is_one else None
-        self._starts, self.shifts = (start, kv_start), start - kv_start
+        self._length, self._kv_length = length, kv_length = lengths
+        self._shapes = (batch, length), (batch, kv_length)
+        self._checks = checks
+        self._has_offset = offset is not None
+        extra_keys = max(kv_length - length, 0)  # by default the queries are the last of the keys
 
-        kv_first = known(kv_offset)
-        first = kv_first if offset is None else known(offset)
+        kv_offset = 0 if kv_offset is None else kv_offset
+        self._kv_start = self._integers("kv_offset", kv_offset, (batch,))
+        self._kv_offset = integers("kv_offset", kv_offset)
+        self.shift: int | None = None
+        if offset is None:
+            self._start = self._kv_start + extra_keys
+            self.shift = extra_keys
+        else:
+            self._start = self._integers("offset", offset, (batch,))
+            if isinstance(offset, numbers.Integral) and isinstance(kv_offset, numbers.Integral):
+                self.shift = int(offset) - int(kv_offset)
+        self.shifts = self._start - self._kv_start
+
         self._known_shifts: Any = self.shifts if self.shift is None else np.array([self.shift])
-        if first is not None and kv_first is not None:
-            first = first + surplus * (offset is None)
+        kv_first = known(kv_offset)
+        if kv_first is None:
+            return
+        first = kv_first + extra_keys if offset is None else known(offset)
+        if first is not None:
             self._known_shifts = np.atleast_1d(first - kv_first)
-            last = max(first.max() + lengths[0], kv_first.max() + lengths[1]) - 1
+            last = max(first.max() + length, kv_first.max() + kv_length) - 1
             require(last <= INT32.max, f"offset plus index must fit in int32, and reaches {last}")
             apart = np.abs(self._known_shifts).max() + max(lengths)
             require(apart <= FARTHEST, f"queries and keys must stand under 2^30 places apart, not {apart}")
 
     def places(self, positions: tuple, segments: tuple, is_causal: bool) -> tuple[Places, Places]:
         """Given each side's positions and segments, any of which may be None. Padding gets position 0."""
-        ids = self.pair("segment_ids", [_same_bits(each) for each in segments], (None, None), is_causal)
+        segments = self.pair("segment_ids", map(_same_bits, segments), (None, None), is_causal)
         require(
-            (ids[0] is None) == (ids[1] is None),
+            (segments[0] is None) == (segments[1] is None),
             "pass kv_segment_ids too: they default to segment_ids only with as many queries as keys",
         )
-        given = self.pair("positions", positions, ids, is_causal)
-
-        def side(own: Array | None, segments: Array | None, start: Array, shape: tuple[int, int]) -> Places:
-            if own is None:
-                return Places(start[:, None] + jnp.arange(shape[1], dtype=jnp.int32)[None], segments)
-            return Places(own if segments is None else jnp.where(segments != 0, own, 0), segments)
-
-        rows, cols = map(side, given, ids, self._starts, self._shapes)
+        positions = self.pair("positions", positions, segments, is_causal)
+        rows = _places(positions[0], segments[0], self._start, self._length)
+        cols = _places(positions[1], segments[1], self._kv_start, self._kv_length)
         return rows, cols
 
     def within_documents(self, rows: Places, cols: Places) -> tuple[Places, Places]:
@@ -95,16 +96,18 @@ class Layout:
         """For each query, how many keys stand before its entry in `places`, which may be one number for all."""
         if places is None:
             return None
-        places, (shape, (_, kv_length)) = integers(name, places), self._shapes
+        places = integers(name, places)
+        shape = self._shapes[0]
         require(
             places.ndim <= 2
             and all(n in (1, m) for n, m in zip(places.shape[::-1], shape[::-1], strict=False)),
             f"{name} must broadcast to {shape}, a place for each query; got {places.shape}",
         )
         places = (np if isinstance(places, np.ndarray) else jnp).broadcast_to(places, shape)
-        places, first = self._integers(name, places, shape, segments), self._starts[1][:, None]
-        beyond = (jnp.maximum(places, first) - first).astype(jnp.uint32)  # which may be past int32
-        return jnp.minimum(beyond, kv_length).astype(jnp.int32)
+        places = self._integers(name, places, shape, segments)
+        first = self._kv_start[:, None]
+        keys_before = (jnp.maximum(places, first) - first).astype(jnp.uint32)  # which may be past int32
+        return jnp.minimum(keys_before, self._kv_length).astype(jnp.int32)
 
     def _integers(self, name: str, x: Any, shape: tuple[int, ...], segments: Array | None = None) -> Array:
         x = integers(name, x)
@@ -117,20 +120,20 @@ class Layout:
     def pair(self, name: str, given: Any, segments: Any, is_causal: bool) -> tuple[Any, Any]:
         """Checks a per-token argument of each side. One that is missing is the other's at the same places."""
         rows, cols = (
-            None if x is None else self._integers(prefix + name, x, shape, own)
-            for prefix, x, shape, own in zip(("", "kv_"), given, self._shapes, segments, strict=True)
+            None if x is None else self._integers(prefix + name, x, shape, ids)
+            for prefix, x, shape, ids in zip(("", "kv_"), given, self._shapes, segments, strict=True)
         )
-        (_, length), (_, kv_length) = self._shapes
+        length, kv_length = self._length, self._kv_length
         if rows is None and cols is not None:
             advice = f"pass {name} beside kv_{name}"
-            require(length == kv_length or (length < kv_length and (is_causal or self._is_placed)), advice)
-            rows = self._part(cols, 1, length, f"{advice}: at this offset not every query is among the keys")
+            require(length == kv_length or (length < kv_length and (is_causal or self._has_offset)), advice)
+            rows = self._slice(cols, 1, length, f"{advice}: at this offset not every query is among the keys")
         elif cols is None and rows is not None and length == kv_length:
             advice = f"pass kv_{name} beside {name}: at this offset the keys are not the queries"
-            cols = self._part(rows, -1, length, advice)
+            cols = self._slice(rows, -1, length, advice)
         return rows, cols
 
-    def _part(self, x: Array, sign: int, length: int, message: str) -> Array:
+    def _slice(self, x: Array, sign: int, length: int, message: str) -> Array:
         """The `length` columns of `x` that start at the shift, or at its negative."""
         firsts = sign * self._known_shifts
         self._checks.require((firsts >= 0) & (firsts <= x.shape[1] - length), message)
@@ -138,9 +141,14 @@ class Layout:
             return x
         if self.shift is not None:
             return x[:, self.shift : self.shift + length]
-        return jnp.take_along_axis(
-            x, self.shifts[:, None] + jnp.arange(length, dtype=jnp.int32)[None], axis=1
-        )
+        indices = self.shifts[:, None] + jnp.arange(length, dtype=jnp.int32)[None]
+        return jnp.take_along_axis(x, indices, axis=1)
+
+
+def _places(positions: Array | None, segments: Array | None, start: Array, length: int) -> Places:
+    if positions is None:
+        return Places(start[:, None] + jnp.arange(length, dtype=jnp.int32)[None], segments)
+    return Places(positions if segments is None else jnp.where(segments != 0, positions, 0), segments)
 
 
 def document_positions(

@@ -83,21 +83,22 @@ def apply(options: Options, operands: Operands, pair: Pair | None) -> tuple[Opti
 def _checked(name: str, given: Any, places: Places) -> Any:
     if given is None:
         return None
-    found, (batch, length) = Coordinates.of(given), places.positions.shape
-    shape = found.digits.shape[:3]
+    parsed = Coordinates.of(given)
+    batch, length = places.positions.shape
+    shape = parsed.digits.shape[:3]
     if shape[0] not in (1, batch) or shape[1] != length:
         raise UserError(f"{name} must be [{batch}, {length}, axes] or [{length}, axes], not {list(shape)}")
-    if found.fraction is not None:  # under `jax.jit`, the NaN itself reaches the output
-        is_held = found.fraction == found.fraction
+    if parsed.fraction is not None:  # under `jax.jit`, the NaN itself reaches the output
+        is_held = parsed.fraction == parsed.fraction
         Checks().require(
             is_held if places.segments is None else is_held | (places.segments == 0)[..., None],
             f"{name} must be finite, and small enough for their dtype to hold every integer: 2^24 in float32. "
             "Give timestamps as NumPy's float64 or int64, and under jax.jit as pe.Coordinates.of(timestamps)",
         )
-    if isinstance(found.digits, np.ndarray):  # the digits that are known to be zero would only cost time
-        used = np.flatnonzero(found.digits.any(axis=(0, 1, 2)))
-        found = found._replace(digits=found.digits[..., : used.max(initial=0) + 1])
-    return found
+    if isinstance(parsed.digits, np.ndarray):  # the digits that are known to be zero would only cost time
+        used = np.flatnonzero(parsed.digits.any(axis=(0, 1, 2)))
+        parsed = parsed._replace(digits=parsed.digits[..., : used.max(initial=0) + 1])
+    return parsed
 
 
 def _taken(source: Coordinates, index: Array) -> Coordinates:
@@ -119,10 +120,9 @@ def _padded(rows: Coordinates, cols: Coordinates, segments: Any, kv_segments: An
     is_real = kv_segments != 0
     is_first = is_real & (jnp.arange(is_real.shape[1])[None] == is_real.argmax(axis=1, keepdims=True))
     first = jax.tree.map(lambda x: where(is_first, x, 0).sum(axis=1, keepdims=True, dtype=x.dtype), cols)
-    return (
-        jax.tree.map(lambda x, other: where(segments != 0, x, other), rows, first),
-        jax.tree.map(lambda x, other: where(is_real, x, other), cols, first),
-    )
+    rows = jax.tree.map(lambda x, other: where(segments != 0, x, other), rows, first)
+    cols = jax.tree.map(lambda x, other: where(is_real, x, other), cols, first)
+    return rows, cols
 
 
 def _remainder(encoding: Encoding, *trees: dict) -> tuple[Any, ...]:
@@ -135,5 +135,5 @@ def _remainder(encoding: Encoding, *trees: dict) -> tuple[Any, ...]:
         for n, part in enumerate(encoding.parts)
     }
     left = (part for part, *_ in parts.values())
-    own = (tree | {n: part[place] for n, part in parts.items()} for place, tree in enumerate(trees, 1))
-    return encoding.mapped(lambda _: next(left)), *own
+    pruned = (tree | {n: part[place] for n, part in parts.items()} for place, tree in enumerate(trees, 1))
+    return encoding.mapped(lambda _: next(left)), *pruned

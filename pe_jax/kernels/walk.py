@@ -73,8 +73,8 @@ def logits(options: Options, operands: Operands) -> tuple[Float[Array, "B H T S"
 
     # A whole pass is unrolled, since XLA's count of FLOPs takes a loop's body only once.
     _, tiles = lax.scan(step, rows.state, cols, reverse=True, unroll=length == kv_length)
-    found = lax.collapse(jnp.moveaxis(tiles, 0, 3), 3)[..., :kv_length]
-    return found, found > MASKED
+    scores = lax.collapse(jnp.moveaxis(tiles, 0, 3), 3)[..., :kv_length]
+    return scores, scores > MASKED
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -120,9 +120,9 @@ def _backward(options: Options, saved: tuple, cotangents: tuple[Array, Array]) -
             (_, logits), pull_back = jax.vjp(visit, _floats(inputs))
             weights = jnp.exp(logits - lse[..., None])
             d_logits = weights * (d_out @ _at(v, index).mT - delta[..., None])
-            ((d_params, d_own, d_tile),) = pull_back((d_rows.state, d_logits))
+            ((d_params, d_visitor, d_tile),) = pull_back((d_rows.state, d_logits))
             d_cols = jax.tree.map(lambda x, new: x.at[index].add(new), d_cols, (d_tile, weights.mT @ d_out))
-            d_rows = d_own._replace(tokens=_add(d_rows.tokens, d_own.tokens))
+            d_rows = d_visitor._replace(tokens=_add(d_rows.tokens, d_visitor.tokens))
             return d_rows, (_add(d_shared, d_params), d_cols)
 
         _, states = _walk(rows, keep, (rows.state, states))
@@ -157,9 +157,8 @@ def _block_k(queries: int, keys: int) -> int:
 
 def _blocks(options: Options, operands: Operands, block_q: int, block_k: int) -> tuple:
     """The arguments of `_softmax`. Arrays of heads are [blocks, B, H, size, ...]."""
-    widened = {name: getattr(operands, name).astype(jnp.float32) for name in "qkv"}
-    mapped = hooks.map_queries_and_keys(options, operands._replace(**widened))
-    operands, heads = hooks.pad(mapped, block_q, block_k), operands.q.shape[2]
+    heads = operands.q.shape[2]
+    operands = hooks.pad(hooks.map_queries_and_keys(options, hooks.in_float32(operands)), block_q, block_k)
 
     def cut(tree: PyTree, size: int) -> PyTree:
         return jax.tree.map(lambda x: x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1), tree)
@@ -168,20 +167,16 @@ def _blocks(options: Options, operands: Operands, block_q: int, block_k: int) ->
         repeated = jax.tree.map(lambda x: hooks.repeat_heads(x, heads), tree)
         return jax.tree.map(lambda x: x.swapaxes(2, 3), cut(repeated, size))
 
-    rows, cols = (
-        cut(sequence._replace(side={}), size)._replace(side=by_head(sequence.side, size))
-        for sequence, size in ((operands.rows, block_q), (operands.cols, block_k))
-    )
+    rows = cut(operands.rows._replace(side={}), block_q)._replace(side=by_head(operands.rows.side, block_q))
+    cols = cut(operands.cols._replace(side={}), block_k)._replace(side=by_head(operands.cols.side, block_k))
     part, params, side = walker(options.encoding, operands.params, cols.side)
     is_real = jnp.ones_like(cols.positions, bool) if cols.segments is None else cols.segments != 0
     state = jax.vmap(jax.vmap(jax.vmap(functools.partial(part.start, params))))(by_head(operands.q, block_q))
     summary = jax.vmap(jax.vmap(jax.vmap(part.summarize, (0, 0, None))))(
         by_head(operands.k, block_k), side, is_real
     )
-    first_rows, first_cols = (
-        jnp.arange(0, x.shape[1], size, dtype=jnp.int32)
-        for x, size in ((operands.q, block_q), (operands.k, block_k))
-    )
+    first_rows = jnp.arange(0, operands.q.shape[1], block_q, dtype=jnp.int32)
+    first_cols = jnp.arange(0, operands.k.shape[1], block_k, dtype=jnp.int32)
     # A hidden tile may still lie on the way to one that is seen.
     some, _ = masks.blocks(options, operands, block_q, block_k)
     corners = operands.shift[:, None, None] + (first_rows[:, None] - first_cols[None])[None]
@@ -213,12 +208,14 @@ def _visit(
                 options, shared.params, softmax.capped(options, options.scale * products), *tokens, head
             )
 
-        state, found = walker(options.encoding)[0].visit(state, keys, Tile(distance, visible, is_far, scored))
-        return state, jnp.where(visible & ~(found < MASKED), found, MASKED)
+        state, scores = walker(options.encoding)[0].visit(
+            state, keys, Tile(distance, visible, is_far, scored)
+        )
+        return state, jnp.where(visible & ~(scores < MASKED), scores, MASKED)
 
-    each_head = jax.vmap(one, (0, _BY_HEAD, 0, _BY_HEAD, 0, None))
+    over_heads = jax.vmap(one, (0, _BY_HEAD, 0, _BY_HEAD, 0, None))
     tile = rows.state, rows.tokens, cols.summary, cols.tokens
-    return jax.vmap(each_head, (0, 0, 0, 0, None, 0))(*tile, shared.heads, shared.shift)
+    return jax.vmap(over_heads, (0, 0, 0, 0, None, 0))(*tile, shared.heads, shared.shift)
 
 
 def _at(blocks: PyTree, index: Array | int) -> PyTree:

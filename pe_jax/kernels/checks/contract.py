@@ -23,9 +23,8 @@ _TOLERANCE = 1e-4
 
 # Most are odd, or a dependence on position with a period of 2^n would pass.
 _SHIFTS = (1, 10, 101, 1_009, 10_007, 100_003, 1_000_003, 2**24)
-_ROUNDING = (
-    2.0**-21
-)  # a generous bound, for each unit of position, on what rounding to float32 moves an output
+# A generous bound, for each unit of position, on what rounding to float32 moves an output.
+_ROUNDING = 2.0**-21
 
 
 class Sizes(NamedTuple):
@@ -58,8 +57,8 @@ class _Probe:
         self.cut = -(-self.length * 3 // 8)
         normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
         key, width = jax.random.key(0), sizes.model_dim
-        own = encoding.init(key, num_heads=sizes.heads, head_dim=sizes.head_dim, model_dim=width)
-        self.initial = encoding.init_input(key, model_dim=width), own
+        layer_params = encoding.init(key, num_heads=sizes.heads, head_dim=sizes.head_dim, model_dim=width)
+        self.initial = encoding.init_input(key, model_dim=width), layer_params
         of_input, of_layer = jax.tree.map(lambda p: np.asarray(p) + 0.3 * normal(np.shape(p)), self.initial)
         self.params = of_input, encoding.project(of_layer)
         self.x = normal((_BATCH, self.length, width)) / width**0.5
@@ -76,9 +75,8 @@ class _Probe:
         x, tags = apply_input(self.encoding, params[0], jnp.asarray(x), positions, inputs)
         q, k, v = (jnp.einsum("btw,whd->bthd", x, matrix) for matrix in self.matrices)
         layer = Layer(x, q, k, v, positions, tags, self.encoding.least_layers)
-        return layer._replace(v=self.encoding.value(params[1], layer)), self.encoding.prepare(
-            params[1], layer, carry
-        )
+        v = self.encoding.value(params[1], layer)
+        return layer._replace(v=v), self.encoding.prepare(params[1], layer, carry)
 
     def attend(self, params: tuple, q: Array, k: Array, v: Array, **options: Any) -> Array:
         within = in_attention(self.encoding)
@@ -102,27 +100,25 @@ def _error(actual: Any, expected: Any) -> float:
     return float(np.max([np.abs(a - b).max(initial=0) for a, b in pairs], initial=0))
 
 
-def _same(actual: Any, expected: Any, claim: str) -> None:
+def _require_close(actual: Any, expected: Any, claim: str) -> None:
     if not (error := _error(actual, expected)) < _TOLERANCE:
         raise Violation(f"{claim} (off by {error:.2g})")
 
 
 def _starts_in_range(probe: _Probe) -> None:
     hash(probe.encoding)
-    _same(
-        probe.encoding.project(probe.initial[1]), probe.initial[1], "project() moves the initial parameters"
-    )
+    _, params = probe.initial
+    _require_close(probe.encoding.project(params), params, "project() moves the initial parameters")
 
 
 def _learns(probe: _Probe) -> None:
     """Gradients are finite, with padding too, and reach every parameter."""
     segments = (probe.positions < max(probe.length - 2, 2)).astype(np.int32)
     stride = max(min(probe.sizes.length, probe.limit) // probe.length, 1)
-    positions = probe.positions * np.array(
-        [[1], [stride]], np.int32
-    )  # a parameter may act only at a distance
-    loss = jax.jit(jax.grad(lambda *inputs: jnp.sin(probe.run(*inputs, positions, segments)).sum(), (0, 1)))
-    gradients, d_x = loss(probe.params, probe.x)
+    # A parameter may act only at a distance.
+    positions = probe.positions * np.array([[1], [stride]], np.int32)
+    grad = jax.jit(jax.grad(lambda *inputs: jnp.sin(probe.run(*inputs, positions, segments)).sum(), (0, 1)))
+    gradients, d_x = grad(probe.params, probe.x)
     if not all(np.isfinite(g).all() for g in jax.tree.leaves((gradients, d_x))):
         raise Violation("a gradient is not finite; `score` and `lag_bias` must be finite on masked pairs too")
     for path, gradient in jax.tree.leaves_with_path(gradients):
@@ -132,18 +128,18 @@ def _learns(probe: _Probe) -> None:
 
 def _is_causal(probe: _Probe) -> None:
     changed = np.concatenate([probe.x[:, : probe.cut], -probe.x[:, probe.cut :]], axis=1)
-    _same(
-        probe.output(changed)[:, : probe.cut],
-        probe.output()[:, : probe.cut],
-        "later tokens change earlier outputs",
+    earlier = np.s_[:, : probe.cut]
+    _require_close(
+        probe.output(changed)[earlier], probe.output()[earlier], "later tokens change earlier outputs"
     )
 
 
 def _shifts_as_declared(probe: _Probe) -> None:
     if not probe.encoding.shift_invariant:
         return
-    shifts, still = sorted({min(shift, probe.limit - probe.length) for shift in _SHIFTS}), probe.output()
-    errors = {shift: _error(probe.output(positions=probe.positions + shift), still) for shift in shifts}
+    shifts = sorted({min(shift, probe.limit - probe.length) for shift in _SHIFTS})
+    unshifted = probe.output()
+    errors = {shift: _error(probe.output(positions=probe.positions + shift), unshifted) for shift in shifts}
     for shift, error in errors.items():
         if not error < _TOLERANCE + _ROUNDING * shift:
             raise Violation(
@@ -167,7 +163,9 @@ def _packs(probe: _Probe) -> None:
         probe.positions - probe.cut * second.astype(np.int32),
         1 + second.astype(np.int32),
     )
-    _same(packed[:, probe.cut :], alone[:, : -probe.cut], "a document's output depends on the one before it")
+    _require_close(
+        packed[:, probe.cut :], alone[:, : -probe.cut], "a document's output depends on the one before it"
+    )
 
 
 def _continues(probe: _Probe) -> None:
@@ -182,23 +180,18 @@ def _continues(probe: _Probe) -> None:
         return probe.attend(params, late.q, k, v, side=side, kv_side=kv_side)
 
     chunked = second_chunk(probe.params, probe.x, probe.positions)
-    _same(
-        chunked,
-        probe.output()[:, probe.cut :],
-        "two chunks differ from one pass; does `prepare` use its carry?",
-    )
+    in_one_pass = probe.output()[:, probe.cut :]
+    _require_close(chunked, in_one_pass, "two chunks differ from one pass; does `prepare` use its carry?")
 
 
 def _keeps_its_horizon(probe: _Probe) -> None:
     if (horizon := probe.encoding.lag_horizon) is not None:
         lags = jnp.array([[1], [-1]]) * (horizon + jnp.array([[0, 1, 7, 10**6]]))
         params = jax.tree.map(jnp.asarray, probe.params[1])
-        bias = probe.encoding.lag_bias(
-            params,
-            lags,
-            Context(jnp.int32(probe.sizes.heads // 2), probe.sizes.heads, 1.0, probe.encoding.causal_only),
-        )
-        _same(bias, bias[:, :1], f"lag_bias still changes past its lag_horizon of {horizon}")
+        heads = probe.sizes.heads
+        context = Context(jnp.int32(heads // 2), heads, 1.0, probe.encoding.causal_only)
+        bias = probe.encoding.lag_bias(params, lags, context)
+        _require_close(bias, bias[:, :1], f"lag_bias still changes past its lag_horizon of {horizon}")
 
 
 _CLAUSES: tuple[Callable[[_Probe], None], ...] = (
@@ -213,22 +206,22 @@ _OF_DECODERS = (_is_causal, _continues)
 
 def violations(encoding: Encoding, sizes: Sizes = Sizes()) -> list[Violation]:  # noqa: B008 (a tuple)
     """What is wrong with the encoding. An error in one of its hooks is raised as it is."""
-    found = []
+    breaches = []
     with jax.default_matmul_precision("highest"), jax.set_mesh(None):
         probe = _Probe(encoding, sizes)
         for clause in _CLAUSES + _OF_DECODERS * sizes.is_causal:
             try:
                 clause(probe)
             except Violation as violation:
-                found.append(violation)
-    return found
+                breaches.append(violation)
+    return breaches
 
 
 def enforce(encodings: Iterable[Encoding], sizes: Sizes) -> None:
     """Raises if a user's own part of one of the encodings breaks the contract. Lost precision is only logged."""
     for part in dict.fromkeys(part for encoding in encodings for part in users_own(encoding)):
-        found = violations(part, sizes)
-        faults = [str(each) for each in found if not isinstance(each, Imprecision)]
+        breaches = violations(part, sizes)
+        faults = [str(breach) for breach in breaches if not isinstance(breach, Imprecision)]
         require(not faults, f"{part} breaks the contract of an encoding: {'; '.join(faults)}")
-        for each in found:
-            log.warning("%s: %s.", part, each)
+        for imprecision in breaches:
+            log.warning("%s: %s.", part, imprecision)

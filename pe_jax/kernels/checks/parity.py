@@ -65,8 +65,8 @@ def mismatches(
     encoding: Encoding, implementation: str, case: Case, *, interpret: bool = False
 ) -> dict[str, float]:
     """Those of `errors` that exceed the dtype's tolerance."""
-    found = errors(encoding, implementation, case, interpret=interpret)
-    return {name: error for name, error in found.items() if not error <= TOLERANCE[case.dtype]}
+    by_name = errors(encoding, implementation, case, interpret=interpret)
+    return {name: error for name, error in by_name.items() if not error <= TOLERANCE[case.dtype]}
 
 
 def refusal(encoding: Encoding, implementation: str, case: Case, *, interpret: bool = False) -> str | None:
@@ -86,18 +86,13 @@ def example(encoding: Encoding, case: Case) -> tuple[dict[str, Any], dict[str, A
         return rng.standard_normal(shape, np.float32)
 
     def sides(rows: Any, cols: Any) -> tuple[Any, Any]:  # the queries are the last tokens
-        return jax.tree.map(lambda x: x[:, total - length :], rows), jax.tree.map(
-            lambda x: x[:, :kv_length], cols
-        )
+        rows = jax.tree.map(lambda x: x[:, total - length :], rows)
+        return rows, jax.tree.map(lambda x: x[:, :kv_length], cols)
 
-    q, k, v = (
-        normal(batch, total, heads, width).astype(jnp.dtype(case.dtype))
-        for heads, width in [
-            (case.heads, case.head_dim),
-            (case.kv_heads, case.head_dim),
-            (case.kv_heads, case.value_dim or case.head_dim),
-        ]
-    )
+    dtype = jnp.dtype(case.dtype)
+    q = normal(batch, total, case.heads, case.head_dim).astype(dtype)
+    k = normal(batch, total, case.kv_heads, case.head_dim).astype(dtype)
+    v = normal(batch, total, case.kv_heads, case.value_dim or case.head_dim).astype(dtype)
     steps = rng.integers(1, 4, (batch, total)) if case.scattered else np.ones((batch, total))
     positions = (np.cumsum(steps, axis=1) - 1).astype(np.int32)
 

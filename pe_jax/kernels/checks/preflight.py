@@ -65,7 +65,8 @@ def _suits_gpu(choice: Choice) -> bool:
 
 
 def _small_call(choice: Choice) -> tuple[Encoding, parity.Case]:
-    options, (q, k, v, _, rows, *_) = choice.options, choice.operands
+    options = choice.options
+    q, k, v, _, rows, *_ = choice.operands
     encoding, head_dim = options.encoding, q.shape[3]
     if isinstance(encoding, cached.Scores) and encoding.has("score") and encoding.whole.has("prepare"):
         head_dim = encoding.head_dim

@@ -189,9 +189,8 @@ class _ThreadBlock:
 
         is_light = len(own) == 1 and all(x.shape[1] <= _HELD_WIDTH for x in own.values())
         held = {(name, x.start): left(name, x) for name in own for x in _parts(own[name])} if is_light else {}
-        if (
-            held and not self.has_tma
-        ):  # with no step to wait in, those reads could overlap the results' writes
+        # With no step to wait in, those reads could overlap the results' writes.
+        if held and not self.has_tma:
             pl.when(start >= stop)(lambda: _wait(None))
 
         def advance(number: Array, carry: Any) -> Any:

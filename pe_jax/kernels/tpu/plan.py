@@ -54,7 +54,7 @@ class Inputs(NamedTuple):
     lag_bias: Table | None
     segments: tuple[Table, Table] | None
     reach: Reach  # of tables
-    lots: tuple[Table, Table] | None
+    dropout_seeds: tuple[Table, Table] | None
 
 
 class Schedule(NamedTuple):
@@ -200,13 +200,16 @@ def _tabulate(
     if rows.segments is not None and cols.segments is not None:
         segments = Table(rows.segments[:, None, None], "rows"), Table(cols.segments[:, None, None], "cols")
     reach = jax.tree.map(lambda x: Table(x[:, None, None], "rows"), rows.reach)
-    lots = None
-    if rows.lots is not None and cols.lots is not None:
-        lots = Table(rows.lots.mT[:, :, None], "rows"), Table(cols.lots.mT[:, :, None], "cols")
+    dropout_seeds = None
+    if rows.dropout_seeds is not None and cols.dropout_seeds is not None:
+        dropout_seeds = (
+            Table(rows.dropout_seeds.mT[:, :, None], "rows"),
+            Table(cols.dropout_seeds.mT[:, :, None], "cols"),
+        )
 
     q, k, v = (x.transpose(0, 2, 3, 1) for x in (operands.q, operands.k, operands.v))
     vectors = Table(q, "rows", True), Table(k, "cols", True), Table(v, "cols", True)
-    inputs = Inputs(*vectors, query[1], key[1], score[1], lag_bias, segments, reach, lots)
+    inputs = Inputs(*vectors, query[1], key[1], score[1], lag_bias, segments, reach, dropout_seeds)
     return inputs, first_lag, [query[0], key[0], score[0]]
 
 
@@ -220,7 +223,7 @@ def _vmem(
 
     fixed = (4 if itemsize == 2 else 12) * tile + 32 * max(blocks) * widths
     fixed += sum(2 * hook.operations * hook.operand.size for hook in functions if hook is not None)
-    fixed += 3 * tile * sum(x is not None for x in (inputs.lag_bias, inputs.lots, options.soft_cap))
+    fixed += 3 * tile * sum(x is not None for x in (inputs.lag_bias, inputs.dropout_seeds, options.soft_cap))
     per_key = (4 + itemsize) * widths + itemsize * _whole(width, LANES)
     for table in tables.listed(inputs):
         features, tokens = table.value.shape[2:]

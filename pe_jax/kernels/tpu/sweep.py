@@ -162,12 +162,10 @@ class Step:
 
     def kept(self, tile: Tile) -> Bool[Array, "keys queries"] | None:
         """The pairs that dropout leaves, or None if there is no dropout."""
-        if self.inputs.lots is None:
+        if self.inputs.dropout_seeds is None:
             return None
-        (rows, cols), shape = (
-            self.read(list(self.inputs.lots), tile.number),
-            (self.plan.block_k, self.plan.block_q),
-        )
+        rows, cols = self.read(list(self.inputs.dropout_seeds), tile.number)
+        shape = self.plan.block_k, self.plan.block_q
         return softmax.kept(self.plan.options, rows, jnp.broadcast_to(cols.T, shape))
 
     def _mapped(

@@ -24,10 +24,12 @@ def attend(options: Options, operands: Operands) -> Result:
     """
     if options.encoding.has("visit"):
         return walk.attend(options, operands)
-    (batch, length, heads, _), dtype = operands.q.shape, operands.q.dtype
-    kv_heads, platform = operands.k.shape[2], chips.current().platform
+    batch, length, heads, _ = operands.q.shape
+    kv_heads = operands.k.shape[2]
+    dtype = operands.q.dtype
+    platform = chips.current().platform
     if platform == "cpu":  # which multiplies nothing narrower quickly
-        operands = operands._replace(**{name: getattr(operands, name).astype(jnp.float32) for name in "qkv"})
+        operands = hooks.in_float32(operands)
     plan = tiling.plan(platform, options, operands)
     padded = hooks.pad(hooks.map_queries_and_keys(options, operands), plan.block_q, plan.block_k)
     q, k, v, params, rows, cols, shift, first_head, dense, _ = padded
@@ -46,11 +48,12 @@ def attend(options: Options, operands: Operands) -> Result:
         return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, plan.block_q, *x.shape[axis + 1 :]), axis, 1)
 
     some, _ = masks.blocks(options, padded, plan.block_q, plan.block_k)
-    numbers = jnp.broadcast_to(first_head + jnp.arange(heads, dtype=jnp.int32), (batch, heads))
-    owners = jnp.asarray(
-        np.moveaxis(np.indices((batch, heads), np.int32), 0, 2).reshape(batch, kv_heads, -1, 2)
+    head_numbers = jnp.broadcast_to(first_head + jnp.arange(heads, dtype=jnp.int32), (batch, heads))
+    example_and_head = np.moveaxis(np.indices((batch, heads), np.int32), 0, 2)
+    dense_index = jnp.asarray(example_and_head.reshape(batch, kv_heads, -1, 2))
+    lanes = Lanes(
+        grouped(head_numbers.reshape(batch, kv_heads, -1)), by_sequence(shift), grouped(dense_index)
     )
-    lanes = Lanes(grouped(numbers.reshape(batch, kv_heads, -1)), by_sequence(shift), grouped(owners))
     start, stop = masks.spans(by_sequence(some).any(axis=1))
     row_blocks = Rows(
         q=lax.collapse(in_blocks(by_head(q), 3), 3, 5),
@@ -58,7 +61,7 @@ def attend(options: Options, operands: Operands) -> Result:
         positions=in_blocks(by_sequence(rows.positions), 2),
         segments=None if rows.segments is None else in_blocks(by_sequence(rows.segments), 2),
         reach=jax.tree.map(lambda x: in_blocks(by_sequence(x), 2), rows.reach),
-        lots=None if rows.lots is None else in_blocks(by_head(rows.lots), 3),
+        dropout_seeds=None if rows.dropout_seeds is None else in_blocks(by_head(rows.dropout_seeds), 3),
         start=start,
         stop=stop,
     )
@@ -68,7 +71,7 @@ def attend(options: Options, operands: Operands) -> Result:
         side=jax.tree.map(lambda x: by_head(x).swapaxes(2, 3), cols.side),
         positions=by_sequence(cols.positions),
         segments=None if cols.segments is None else by_sequence(cols.segments),
-        lots=None if cols.lots is None else by_sequence(cols.lots[:, :, 0]),
+        dropout_seeds=None if cols.dropout_seeds is None else by_sequence(cols.dropout_seeds[:, :, 0]),
     )
     out, lse = flash.attend(options, plan, params, dense, lanes, row_blocks, columns)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, Shaped
 class Window(NamedTuple):
     """Where a tile lies in [B, H, T, S]."""
 
-    owners: Int[Array, "lanes R 2"]  # each head's example, and its number among this call's heads
+    dense_index: Int[Array, "lanes R 2"]  # each head's example, and its number among this call's heads
     first_row: Int[Array, ""]
     first_col: Int[Array, ""]
     height: int
@@ -25,11 +25,11 @@ class Window(NamedTuple):
 
     def add(self, total: Float[Array, "#B #H #T #S"], tile: Float[Array, "lanes R*T S"]) -> Array:
         """The transpose of `read`."""
-        tile = tile.reshape(*self.owners.shape[:2], self.height, self.width)
+        tile = tile.reshape(*self.dense_index.shape[:2], self.height, self.width)
         tile = tile.sum([axis for axis in (2, 3) if total.shape[axis] == 1], keepdims=True)
         numbers = lax.ScatterDimensionNumbers((2, 3), (0, 1), (0, 1, 2, 3))
         return lax.scatter_add(total, self._corners(total), tile, numbers, mode="promise_in_bounds")
 
     def _corners(self, x: Array) -> Int[Array, "lanes R 4"]:
-        place = jnp.broadcast_to(jnp.stack([self.first_row, self.first_col]), self.owners.shape)
-        return jnp.where(np.array([[x.shape]]) > 1, jnp.concatenate([self.owners, place], axis=2), 0)
+        place = jnp.broadcast_to(jnp.stack([self.first_row, self.first_col]), self.dense_index.shape)
+        return jnp.where(np.array([[x.shape]]) > 1, jnp.concatenate([self.dense_index, place], axis=2), 0)

@@ -66,31 +66,29 @@ def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Arra
 
         def step(tile: Columns, first_col: Array, carry: tuple) -> tuple:
             ((d_params, d_bias), (d_k, d_v, d_col_side)), d_rows = carry
-            corner, dtype = first_row - first_col, tile.k.dtype
-            at, kept = tiles.window(lanes, rows, tile, first_row, first_col), tiles.kept(options, rows, tile)
+            window = tiles.window(lanes, rows, tile, first_row, first_col)
+            kept = tiles.kept(options, rows, tile)
 
             def score(products: Array, params: Params, row_side: Any, col_side: Any) -> Array:
                 sides = rows._replace(side=row_side), tile._replace(side=col_side)
-                return tiles.logits(options, products, params, lanes, *sides, corner)
+                return tiles.logits(options, products, params, lanes, *sides, first_row - first_col)
 
             products = _product("ntd,nsd->nts", rows.q, tile.k)
             logits, pull_back = jax.vjp(score, products, params, rows.side, tile.side)
-            weights = jnp.exp(tiles.mask(options, logits, lanes, rows, tile, dense, at) - lse[..., None])
+            weights = jnp.exp(tiles.mask(options, logits, lanes, rows, tile, dense, window) - lse[..., None])
             d_weights = softmax.dropped(options, _product("ntd,nsd->nts", d_out, tile.v), kept)
             d_logits = weights * (d_weights - delta[..., None])
-            d_products, *d_inputs = pull_back(d_logits)
-            d_products, weights = (
-                d_products.astype(dtype),
-                softmax.dropped(options, weights, kept).astype(dtype),
-            )
+            d_products, d_tile_params, d_row_side, d_tile_side = pull_back(d_logits)
+            d_products = d_products.astype(tile.k.dtype)
+            weights = softmax.dropped(options, weights, kept).astype(tile.k.dtype)
 
             d_cols = (
                 _add_at(d_k, _product("ndt,nts->nds", q_t, d_products), first_col, 2),
                 _add_at(d_v, _product("ndt,nts->nds", d_out_t, weights), first_col, 2),
-                jax.tree.map(lambda total, part: _add_at(total, part, first_col, 1), d_col_side, d_inputs[2]),
+                jax.tree.map(lambda total, part: _add_at(total, part, first_col, 1), d_col_side, d_tile_side),
             )
-            d_rows = _add(d_rows, (_product("nts,nsd->ntd", d_products, tile.k), d_inputs[1]))
-            d_shared = _add(d_params, d_inputs[0]), None if d_bias is None else at.add(d_bias, d_logits)
+            d_rows = _add(d_rows, (_product("nts,nsd->ntd", d_products, tile.k), d_row_side))
+            d_shared = _add(d_params, d_tile_params), None if d_bias is None else window.add(d_bias, d_logits)
             return (d_shared, d_cols), d_rows
 
         return _sweep(plan, rows, cols, step, (sums, _zeros((rows.q, rows.side))))
@@ -128,7 +126,8 @@ def _sweep(
     """
 
     def one_tile(start: Array, stride: int, index: Array, carry: Carry) -> Carry:
-        first, width = (start + index * stride) * plan.block_k, stride * plan.block_k
+        first = (start + index * stride) * plan.block_k
+        width = stride * plan.block_k
         return step(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, width, 1), cols), first, carry)
 
     if cols.k.shape[1] == plan.block_k:

@@ -16,7 +16,7 @@ from pe_jax.kernels.xla.dense import Window
 class Lanes(NamedTuple):
     heads: Int[Array, "lanes R"]
     shift: Int[Array, "lanes"]
-    owners: Int[Array, "lanes R 2"]  # see `Window`
+    dense_index: Int[Array, "lanes R 2"]  # see `Window`
 
 
 class Rows(NamedTuple):
@@ -25,7 +25,7 @@ class Rows(NamedTuple):
     positions: Int[Array, "lanes T"]
     segments: Int[Array, "lanes T"] | None
     reach: Reach  # [lanes, T]
-    lots: Int[Array, "lanes R T"] | None
+    dropout_seeds: Int[Array, "lanes R T"] | None
     start: Int[Array, ""]  # the range of column blocks that these rows may see
     stop: Int[Array, ""]
 
@@ -36,7 +36,7 @@ class Columns(NamedTuple):
     side: Side  # [lanes, S, R, ...]
     positions: Int[Array, "lanes S"]
     segments: Int[Array, "lanes S"] | None
-    lots: Int[Array, "lanes S"] | None
+    dropout_seeds: Int[Array, "lanes S"] | None
 
 
 def logits(
@@ -54,10 +54,11 @@ def logits(
         return softmax.capped(options, options.scale * products)
 
     def one_head(products: Array, head: Array, sides: tuple, positions: tuple, shift: Array) -> Array:
-        tile, context = hooks.as_tile(*map(Tokens, positions, sides)), options.context(head)
+        tile = hooks.as_tile(*map(Tokens, positions, sides))
         scaled = softmax.capped(options, options.scale * products)
         if not (encoding.has("lag_bias") and options.consecutive):
             return hooks.score(options, params, scaled, *tile, head)
+        context = options.context(head)
         height, width = products.shape
         lags = shift + corner + jnp.arange(height - 1, -width, -1, dtype=jnp.int32)
         bias = _toeplitz(encoding.lag_bias(params, lags, context), height)
@@ -76,32 +77,36 @@ def mask(
     rows: Rows,
     cols: Columns,
     dense: Dense,
-    at: Window,
+    window: Window,
 ) -> Float[Array, "lanes R*T S"]:
     """Adds any dense bias, and replaces the logits of the pairs that do not attend."""
-    stacked, corner = lanes.heads.shape[1], at.first_row - at.first_col
-    row = (lanes.shift + corner)[:, None] + jnp.tile(jnp.arange(at.height, dtype=jnp.int32), (1, stacked))
-    distance = row[:, :, None] - jnp.arange(at.width, dtype=jnp.int32)[None, None]
+    group_size = lanes.heads.shape[1]
+    corner = window.first_row - window.first_col
+    row_indices = jnp.tile(jnp.arange(window.height, dtype=jnp.int32), (1, group_size))
+    row = (lanes.shift + corner)[:, None] + row_indices
+    distance = row[:, :, None] - jnp.arange(window.width, dtype=jnp.int32)[None, None]
     reach, row_segments = jax.tree.map(
-        lambda x: jnp.tile(x, (1, stacked))[:, :, None], (rows.reach, rows.segments)
+        lambda x: jnp.tile(x, (1, group_size))[:, :, None], (rows.reach, rows.segments)
     )
     col_segments = None if cols.segments is None else cols.segments[:, None]
     visible = masks.visible(options, distance, reach, row_segments, col_segments)
     if dense.mask is not None:
-        visible &= at.read(dense.mask)
-    return jnp.where(visible, logits if dense.bias is None else logits + at.read(dense.bias), MASKED)
+        visible &= window.read(dense.mask)
+    if dense.bias is not None:
+        logits += window.read(dense.bias)
+    return jnp.where(visible, logits, MASKED)
 
 
 def window(lanes: Lanes, rows: Rows, cols: Columns, first_row: Array, first_col: Array) -> Window:
     """Where the tile of these rows and columns lies."""
-    return Window(lanes.owners, first_row, first_col, rows.positions.shape[1], cols.positions.shape[1])
+    return Window(lanes.dense_index, first_row, first_col, rows.positions.shape[1], cols.positions.shape[1])
 
 
 def kept(options: Options, rows: Rows, cols: Columns) -> Bool[Array, "lanes R*T S"] | None:
     """The pairs that dropout leaves, or None if there is no dropout."""
-    if rows.lots is None or cols.lots is None:
+    if rows.dropout_seeds is None or cols.dropout_seeds is None:
         return None
-    return softmax.kept(options, lax.collapse(rows.lots, 1)[:, :, None], cols.lots[:, None])
+    return softmax.kept(options, lax.collapse(rows.dropout_seeds, 1)[:, :, None], cols.dropout_seeds[:, None])
 
 
 def _toeplitz(diagonals: Float[Array, "T+S-1"], height: int) -> Float[Array, "T S"]:

@@ -29,7 +29,8 @@ _ACCELERATOR = _Limits(block=1024, stride=2, logits=2**26)
 
 def plan(platform: str, options: Options, operands: Operands) -> Plan:
     """The tiles for this call on this kind of chip."""
-    (batch, length, heads, _), (_, kv_length, kv_heads, _) = operands.q.shape, operands.k.shape
+    batch, length, heads, _ = operands.q.shape
+    _, kv_length, kv_heads, _ = operands.k.shape
     if length == 1 and (options.window or kv_length) >= kv_length:  # a cache is then read where it lies
         return Plan(batch * kv_heads, 1, kv_length, (1,))
     is_long = min(length, options.window or length) >= 4096
@@ -45,8 +46,8 @@ def plan(platform: str, options: Options, operands: Operands) -> Plan:
     widest = max(min(limits.stride, -(-reach // block_k), -(-kv_length // block_k) - 1), 1)
     strides = tuple(2**power for power in reversed(range(widest.bit_length())))
 
-    room = max(limits.logits // (heads // kv_heads * block_q * block_k * strides[0]), 1)
-    lanes = max(n for n in range(1, min(room, batch * kv_heads) + 1) if batch * kv_heads % n == 0)
+    most_lanes = max(limits.logits // (heads // kv_heads * block_q * block_k * strides[0]), 1)
+    lanes = max(n for n in range(1, min(most_lanes, batch * kv_heads) + 1) if batch * kv_heads % n == 0)
     return Plan(lanes, block_q, block_k, strides)
 
 

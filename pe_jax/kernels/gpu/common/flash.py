@@ -27,10 +27,19 @@ def attend(pipeline: Pipeline, options: Options, operands: Operands) -> Result:
         hook, terms = staged[0], staged[1](operands)
     table = None if reach is None else lags.table(options, operands, reach)
     rows, cols = operands.rows, operands.cols
-    lots = jax.tree.map(lambda x: x.mT, (rows.lots, cols.lots))
+    dropout_seeds = jax.tree.map(lambda x: x.mT, (rows.dropout_seeds, cols.dropout_seeds))
 
     inputs = Inputs(
-        q, k, v, terms, table, by_head, (rows.segments, cols.segments), rows.reach, lots, operands.shift
+        q,
+        k,
+        v,
+        terms,
+        table,
+        by_head,
+        (rows.segments, cols.segments),
+        rows.reach,
+        dropout_seeds,
+        operands.shift,
     )
     out, lse = _flash(Plan(options, hook, pipeline), inputs)
     return out[:, :length, :, :value_width], lse.swapaxes(1, 2)[:, :length]

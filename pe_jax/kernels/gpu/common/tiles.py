@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
     slopes: Float[Array, "H"] | None  # from `slopes.of_heads`, in place of a hook
     segments: tuple[Int[Array, "B T"] | None, Int[Array, "B S"] | None]
     reach: Reach  # the rows' own
-    lots: tuple[Int[Array, "B H T"] | None, Int[Array, "B 1 S"] | None]  # for dropout
+    dropout_seeds: tuple[Int[Array, "B H T"] | None, Int[Array, "B 1 S"] | None]
     shift: Int[Array, "B"]
 
 
@@ -94,11 +94,12 @@ class Sweep:
 
     def arrays(self, inputs: Inputs, resident: dict[str, PyTree], channels: dict[str, PyTree]) -> Arrays:
         """Adds to a kernel's own arrays those that `Tile` reads. The channel "logits" has to exist."""
-        terms, lots = inputs.terms, inputs.lots
+        terms = inputs.terms
+        row_seeds, col_seeds = inputs.dropout_seeds
         segments, reach = jax.tree.map(lambda x: x[:, None], (inputs.segments, inputs.reach))
         own, streamed = self.orient(
-            {"terms": terms.rows, "segments": segments[0], "lots": lots[0], "reach": reach},
-            {"terms": terms.cols, "segments": segments[1], "lots": lots[1], "reach": None},
+            {"terms": terms.rows, "segments": segments[0], "keep_seeds": row_seeds, "reach": reach},
+            {"terms": terms.cols, "segments": segments[1], "keep_seeds": col_seeds, "reach": None},
         )
         whole = {"terms": terms.head, "shift": inputs.shift, "slopes": inputs.slopes}
         if self.band and inputs.table is not None:
@@ -174,7 +175,9 @@ class Tile:
     def kept(self, block: dict[str, PyTree]) -> Bool[Array, "own streamed"] | None:
         """The pairs that dropout leaves, or None if there is no dropout."""
         return (
-            None if block["lots"] is None else softmax.kept(self.sweep.options, *self._vectors("lots", block))
+            None
+            if block["keep_seeds"] is None
+            else softmax.kept(self.sweep.options, *self._vectors("keep_seeds", block))
         )
 
     def peak(self, logits: Array, step: Step) -> Array:
