@@ -91,10 +91,9 @@ def write(names: Sequence[str], out: epath.Path, chosen: Layout) -> Report:
 
 def _texts(member: Member) -> Iterator[str]:
     """All that may be a path, or name one."""
-    yield from [member.name] if member.training else []
-    yield from (
-        x for x in (member.training.settings.values() if member.training else ()) if isinstance(x, str)
-    )
+    if member.training:
+        yield member.name
+        yield from (value for value in member.training.settings.values() if isinstance(value, str))
     for result in member.results:
         yield from [] if member.training else [result.run.removesuffix(f" + {result.variant}")]
         yield from (result.variant or "", *(value for _, value in flags(result.settings)))
@@ -106,11 +105,11 @@ def _shortened(member: Member, shorten: Callable[[str], str]) -> Member:
     if training:
         settings = {key: shorten(x) if isinstance(x, str) else x for key, x in training.settings.items()}
         training = dataclasses.replace(training, settings=settings)
-    found = [
+    renamed = [
         x._replace(settings=shorten(x.settings), variant=x.variant and shorten(x.variant))
         for x in member.results
     ]
-    return Member(shorten(member.name), found, training)
+    return Member(shorten(member.name), renamed, training)
 
 
 def _members(names: Sequence[str], notes: list[str]) -> Iterator[Member]:
@@ -129,33 +128,33 @@ def _members(names: Sequence[str], notes: list[str]) -> Iterator[Member]:
     known: dict[str, str] = {}
     for folder in folders.values():
         yield from _stages(run.Run(folder), known, notes)
-    yield from (Member(name, results.distinct(found)) for name, found in elsewhere.items())
+    yield from (Member(name, results.distinct(its_results)) for name, its_results in elsewhere.items())
 
 
 def _stages(stored: run.Run, known: dict[str, str], notes: list[str]) -> Iterator[Member]:
     """The run as it was before each extension, where it has results from then, and as it is now."""
     folder, steps, curve = stored.folder, stored.config.train.steps, metrics.read(stored.folder / run.METRICS)
-    now = stored.step or max(
-        (row["step"] for row in curve), default=0
-    )  # it may be copied without its weights
+    last_logged = max((row["step"] for row in curve), default=0)
+    now = stored.step or last_logged  # it may be copied without its weights
     if stored.diverged_at is not None:
         notes.append(
             f"{folder} diverged at step {stored.diverged_at}, so the means of its other seeds leave it out."
         )
     elif now < steps:
         notes.append(f"{folder} is unfinished, at step {now} of {steps}.")
-    found, shown = results.distinct(_results(folder / run.RESULTS)), set()
+    all_results, shown = results.distinct(_results(folder / run.RESULTS)), set()
     stages = [*stored.extensions, {"step": now, "steps": steps}]
     training = _training(stored, known)
     for number, stage in enumerate(stages):
-        step, own = stage["step"], [result for result in found if result.step == stage["step"]]
-        if own or stage is stages[-1]:
-            history = [f"extended at step {_progress(each)}" for each in stages[:number]]
+        step = stage["step"]
+        at_step = [result for result in all_results if result.step == step]
+        if at_step or stage is stages[-1]:
+            history = [f"extended at step {_progress(earlier)}" for earlier in stages[:number]]
             if stage is stages[-1] and stored.diverged_at is not None:
                 history.append(f"{DIVERGED} {stored.diverged_at}")
             elif step < stage["steps"]:
                 history.append(f"{UNFINISHED} {step}")
-            shown |= {result.question for result in own}
+            shown |= {result.question for result in at_step}
             then = dataclasses.replace(
                 training,
                 settings=training.settings | {"train.steps": stage["steps"]},
@@ -163,12 +162,13 @@ def _stages(stored: run.Run, known: dict[str, str], notes: list[str]) -> Iterato
                 curve=[row for row in curve if row["step"] <= step],
                 history=tuple(history),
             )
-            yield Member(str(folder), own, then)
+            yield Member(str(folder), at_step, then)
     notes += (
-        f"{each.evaluation} ({in_words(each.settings) or 'by default'}) of {folder}"
-        f"{f' + {each.variant}' * bool(each.variant)} is left out: it is of step {each.step}, and the run is at {now}."
-        for each in found
-        if each.question not in shown
+        f"{stale.evaluation} ({in_words(stale.settings) or 'by default'}) of {folder}"
+        f"{f' + {stale.variant}' * bool(stale.variant)} is left out: "
+        f"it is of step {stale.step}, and the run is at {now}."
+        for stale in all_results
+        if stale.question not in shown
     )
 
 
@@ -188,11 +188,8 @@ def _results(folder: epath.Path) -> Iterator[results.Result]:
 def _training(stored: run.Run, known: dict[str, str], descendants: tuple[str, ...] = ()) -> Training:
     """`known` gives the same data one name, and parents of the same settings too, wherever each run found them."""
     config, hashed, tokenizer = stored.config, stored.manifest["data"]["hash"], stored.tokenizer()
-    default = (
-        config.task.name.rpartition(":")[2]
-        if issubclass(TASKS.get(config.task.name, Problems), Problems)
-        else "stdlib"
-    )
+    is_generated = issubclass(TASKS.get(config.task.name, Problems), Problems)
+    default = config.task.name.rpartition(":")[2] if is_generated else "stdlib"
     paths = config.data.path if isinstance(config.data.path, tuple) else [config.data.path or default]
     data = _name_once(known, hashed, " + ".join(storage.path(path).name for path in paths))
     settings = {

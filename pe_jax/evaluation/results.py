@@ -62,11 +62,11 @@ def recall(folder: epath.Path, asked: Row, inputs: str, name: str) -> Rows | Non
     if not (path := _place(folder, [asked])).exists():
         return None
     try:
-        (found,) = read(path)
+        (result,) = read(path)
     except ValueError:  # it is damaged, and measuring again replaces it
         return None
-    is_current = found.rows[0].pop("inputs", None) == inputs
-    return [row | {"run": name} for row in found.rows] if is_current else None
+    is_current = result.rows[0].pop("inputs", None) == inputs
+    return [row | {"run": name} for row in result.rows] if is_current else None
 
 
 def _place(folder: epath.Path, rows: Rows) -> epath.Path:
@@ -81,29 +81,28 @@ def read(path: epath.Path) -> list[Result]:
         isinstance(content, list) and content and all(isinstance(row, dict) for row in content),
         f"{path} is not a list of rows, as `pe-jax eval ... --json` prints",
     )
-    unsaid = {
-        "evaluation": path.stem,
-        "settings": IN_TRAINING,
-        "variant": None,
-        "step": None,
-        "targets": None,
-    }
-    rows, found = [unsaid | row for row in content], collections.defaultdict(list)
+    defaults = {"evaluation": path.stem, "settings": IN_TRAINING} | dict.fromkeys(
+        ["variant", "step", "targets"]
+    )
+    rows = [defaults | row for row in content]
+    grouped = collections.defaultdict(list)
     for number, row in enumerate(rows, 1):
         _check(row, rows[0], f"{path}, row {number}")
-        found[tuple(row[key] for key in Result._fields[:5])].append(row)
+        grouped[tuple(row[key] for key in Result._fields[:5])].append(row)
     return [
-        Result(run, name, _respelled(own[0]), variant, step, _targets(own), own)
-        for (run, name, _, variant, step), own in found.items()
+        Result(run, name, _respelled(group[0]), variant, step, _targets(group), group)
+        for (run, name, _, variant, step), group in grouped.items()
     ]
 
 
-def distinct(found: Iterable[Result]) -> list[Result]:
+def distinct(results: Iterable[Result]) -> list[Result]:
     """One model's results, each once. One with no digest of its targets gives way to a repeat that has one."""
-    newest_last = sorted(found, key=lambda result: any("options" in row for row in result.rows))
-    kept = {(each.question, each.step, each.targets): each for each in newest_last}
+    newest_last = sorted(results, key=lambda result: any("options" in row for row in result.rows))
+    kept = {(result.question, result.step, result.targets): result for result in newest_last}
     known = {(question, step) for question, step, targets in kept if targets}
-    return [each for each in kept.values() if each.targets or (each.question, each.step) not in known]
+    return [
+        result for result in kept.values() if result.targets or (result.question, result.step) not in known
+    ]
 
 
 def _check(row: Row, first: Row, where: str) -> None:
@@ -116,7 +115,7 @@ def _check(row: Row, first: Row, where: str) -> None:
     kinds: dict[str, Any] = {"run": str, "settings": str, "variant": str | None}
     kinds |= {"step": int | None, "targets": str | None}
     kinds |= {key: int if isinstance(first.get(key), int) or key == "length" else str for key in summary.by}
-    figures = [each.key for each in (*summary.metrics, *COUNTS)]
+    figures = [metric.key for metric in (*summary.metrics, *COUNTS)]
     kinds |= {key: int | float | None for key in figures if key == figures[0] or key in row}
     for key, kind in kinds.items():
         require(key in row, f"{where}: there is no {key!r}")
@@ -124,10 +123,10 @@ def _check(row: Row, first: Row, where: str) -> None:
     require(isinstance(row.get("train_length", 1), int), f"{where}: 'train_length' must be a whole number")
     for other in summary.others:
         try:
-            found = [own.get(x.key) for own in other.select([row]) for x in other.metrics]
+            numbers = [selected.get(x.key) for selected in other.select([row]) for x in other.metrics]
         except (KeyError, TypeError) as error:
             raise UserError(f"{where}: its figures by {other.by[0]} are damaged: {error!r}") from None
-        is_whole = all(isinstance(x, int | float | None) for x in found)
+        is_whole = all(isinstance(x, int | float | None) for x in numbers)
         require(is_whole, f"{where}: its figures by {other.by[0]} must be numbers")
 
 

@@ -22,15 +22,10 @@ def figure(table: Table, groups: Sequence[str]) -> Figure:
     if len(along) > 1 and not any(isinstance(x, str) for x in along):
         return _lines(table, groups)
     rows = [
-        {
-            "run": group,
-            "cell": " ".join(table.words(cell)),
-            "mean": own[cell].mean,
-            "spread": own[cell].spread,
-        }
+        {"run": group, "cell": " ".join(table.words(cell))} | estimates[cell]._asdict()
         for cell in table.cells
-        for group, own in table.estimates.items()
-        if cell in own
+        for group, estimates in table.estimates.items()
+        if cell in estimates
     ]
     result = plots.dots(rows, "cell" if len(table.cells) > 1 else None, "mean", "spread", groups, width=6.5)
     (axes,) = result.axes
@@ -43,7 +38,8 @@ def figure(table: Table, groups: Sequence[str]) -> Figure:
 
 def _lines(table: Table, groups: Sequence[str]) -> Figure:
     """A panel for each value of the other keys. A band is the table's spread, each way."""
-    cells, handles = table.cells, dict[str, Any]()
+    cells = table.cells
+    handles: dict[str, Any] = {}
     panels = list(dict.fromkeys(cell[:-1] for cell in cells))
     across, down = min(len(panels), _ACROSS), math.ceil(len(panels) / _ACROSS)
     result = plots.new(2.4 + 2.6 * across, 0.5 + 2.6 * down)
@@ -51,9 +47,9 @@ def _lines(table: Table, groups: Sequence[str]) -> Figure:
     for axes in grid.flat[len(panels) :]:
         axes.set_visible(False)
     for panel, axes in zip(panels, grid.flat, strict=False):
-        for group in table.estimates:
-            own = [cell for cell in cells if cell[:-1] == panel and cell in table.estimates[group]]
-            handles[group] = _line(axes, table, group, own, groups.index(group))
+        for group, estimates in table.estimates.items():
+            points = [cell for cell in cells if cell[:-1] == panel and cell in estimates]
+            handles[group] = _line(axes, table, group, points, groups.index(group))
         title = (x if isinstance(x, str) else f"{key} {x}" for key, x in zip(table.by, panel, strict=False))
         axes.set_title(plots.wrapped(", ".join(title), 30), fontsize="medium")
         marks = _axis(axes, table)
@@ -64,14 +60,14 @@ def _lines(table: Table, groups: Sequence[str]) -> Figure:
 
 
 def _line(axes: Axes, table: Table, group: str, cells: Sequence[Cell], number: int) -> Any:
-    own, colour = table.estimates[group], plots.colour(number)
-    points = [(cell[-1], own[cell].mean, own[cell].spread or 0) for cell in cells]
+    estimates, colour = table.estimates[group], plots.colour(number)
+    points = [(cell[-1], estimates[cell].mean, estimates[cell].spread or 0) for cell in cells]
     x, mean, spread = np.nan_to_num(points, nan=np.nan, posinf=np.nan, neginf=np.nan).reshape(-1, 3).T
     marker, every = _MARKERS[number % len(_MARKERS)], max(len(x) // 8, 1)
     (line,) = axes.plot(x, mean, color=colour, marker=marker, markevery=every, ms=4, lw=1.3)
     axes.fill_between(x, mean - spread, mean + spread, color=colour, alpha=0.15, lw=0)
     if (chosen := table.chosen.get(group, ())) in cells:
-        axes.plot(chosen[-1], own[chosen].mean, "o", ms=11, mfc="none", mec=colour)
+        axes.plot(chosen[-1], estimates[chosen].mean, "o", ms=11, mfc="none", mec=colour)
     return line
 
 

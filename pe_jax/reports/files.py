@@ -18,19 +18,19 @@ MANIFEST = ".pe-jax-report.json"  # the digest of each file that a report wrote
 def write(report: Report, folder: epath.Path) -> None:
     """Raises before it writes anything, if a file in its way is not as an earlier report left it."""
     contents, manifest = _contents(report), folder / MANIFEST
-    known = storage.read_manifest(manifest, FORMAT, "files")["files"] if manifest.exists() else {}
-    is_whole = isinstance(known, dict) and all(isinstance(each, list) for each in known.values())
+    written = storage.read_manifest(manifest, FORMAT, "files")["files"] if manifest.exists() else {}
+    is_whole = isinstance(written, dict) and all(isinstance(digests, list) for digests in written.values())
     require(is_whole, f"{manifest} is damaged: give another --out")
     present = {name: sha256((folder / name).read_bytes()) for name in contents if (folder / name).exists()}
-    foreign = [name for name, digest in present.items() if digest not in known.get(name, ())]
+    foreign = [name for name, digest in present.items() if digest not in written.get(name, ())]
     require(
         not foreign,
         f"{folder} has {', '.join(foreign[:4])}{' and more' * (len(foreign) > 4)}, which no report is known to have "
         "written, or which changed since. Move what is in the way, or give another --out",
     )
     # It comes first and knows both versions, so that a report that is stopped halfway can be made again.
-    known |= {name: [sha256(content), present.get(name)] for name, content in contents.items()}
-    listing = json.dumps({"format": FORMAT, "files": known}, indent=1) + "\n"
+    written |= {name: [sha256(content), present.get(name)] for name, content in contents.items()}
+    listing = json.dumps({"format": FORMAT, "files": written}, indent=1) + "\n"
     storage.write_files(folder, {MANIFEST: listing.encode()} | contents)
 
 

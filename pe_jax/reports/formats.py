@@ -90,20 +90,20 @@ def records(tables: Sequence[Table]) -> Rows:
     """One for each estimate, with any difference from the baseline. A key that a table does not have is None."""
     keys = list(dict.fromkeys(key for table in tables for key in table.by))
     names = [f"by_{key}" if key in _BEFORE + _AFTER + _PAIRED else key for key in keys]
-    found: dict[tuple, Row] = {}
+    lines: dict[tuple, Row] = {}
     for table in sorted(tables, key=lambda table: table.baseline is not None):
-        for group, own in table.estimates.items():
-            for cell in filter(own.__contains__, table.cells):
-                place = table.evaluation, table.settings, table.metric, group
-                at = dict(zip(table.by, cell, strict=True))
-                labels = zip([*_BEFORE, *names], [*place, *(at.get(key) for key in keys)], strict=True)
-                line = found.setdefault((place, cell), dict(labels))
+        for group, estimates in table.estimates.items():
+            heading = table.evaluation, table.settings, table.metric, group
+            for cell in (cell for cell in table.cells if cell in estimates):
+                coordinates = dict(zip(table.by, cell, strict=True))
+                labels = zip([*_BEFORE, *names], [*heading, *map(coordinates.get, keys)], strict=True)
+                line = lines.setdefault((heading, cell), dict(labels))
                 if table.baseline:
-                    line.update(zip(_PAIRED, (table.baseline, *own[cell]), strict=True))
+                    line.update(zip(_PAIRED, (table.baseline, *estimates[cell]), strict=True))
                 else:
-                    line.update(own[cell]._asdict())
+                    line.update(estimates[cell]._asdict())
     paired = _PAIRED * any(table.baseline for table in tables)
-    return [line | {key: line.get(key) for key in paired} for line in found.values()]
+    return [line | {key: line.get(key) for key in paired} for line in lines.values()]
 
 
 def spreadsheet(tables: Sequence[Table]) -> str:

@@ -23,6 +23,10 @@ class Tuning(NamedTuple):
     tried: dict[tuple[Any, ...], Estimate]
     chosen: tuple[Any, ...]
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(zip(self.keys, self.chosen, strict=True))
+
 
 @dataclasses.dataclass(frozen=True)
 class Training:
@@ -61,18 +65,18 @@ def group(members: Sequence[Member]) -> Groups:
     """A group is named by its arm, and by what else tells it from the others. A model from elsewhere stands alone."""
     groups: dict[object, dict[object, Member]] = collections.defaultdict(dict)
     for member in members:
-        own = member.training
-        seeds = groups[(own.arm, repr(sorted(own.settings.items())), own.history) if own else member.name]
-        seed = own and (own.seed, own.parent)
+        run = member.training
+        seeds = groups[(run.arm, repr(sorted(run.settings.items())), run.history) if run else member.name]
+        seed = (run.seed, run.parent) if run else None
         if first := seeds.get(seed):
             joined = distinct([*member.results, *first.results])
             member = dataclasses.replace(first, results=joined, repeats=(*first.repeats, member.name))
         seeds[seed] = member
-    found = [list(seeds.values()) for seeds in groups.values()]
-    trained = [own for first, *_ in found if (own := first.training)]
-    named = iter(naming.of_groups([(own.arm, own.settings) for own in trained]))
-    names = (", ".join([*next(named), *x.training.history]) if x.training else x.name for x, *_ in found)
-    return dict(zip(labels.numbered(names, "{} ({})"), found, strict=True))
+    grouped = [list(seeds.values()) for seeds in groups.values()]
+    firsts = [seeds[0] for seeds in grouped]
+    words = iter(naming.of_groups([(x.training.arm, x.training.settings) for x in firsts if x.training]))
+    names = [", ".join([*next(words), *x.training.history]) if x.training else x.name for x in firsts]
+    return dict(zip(labels.numbered(names, "{} ({})"), grouped, strict=True))
 
 
 def warnings(groups: Groups) -> Iterator[str]:
@@ -93,18 +97,21 @@ def warnings(groups: Groups) -> Iterator[str]:
             yield f"The runs differ in {what}: {listed}."
     for member in (member for members in groups.values() for member in members if member.repeats):
         yield f"{' and '.join([member.name, *member.repeats])} have the same settings and seed, and count once."
-    asked = collections.defaultdict(list)
+    by_title = collections.defaultdict(list)
     for result in (result for members in groups.values() for member in members for result in member.results):
-        asked[f"{result.evaluation} ({in_words(result.settings) or 'by default'})"].append(result)
-    for title, own in asked.items():
-        if len({result.targets for result in own}) > 1:
+        by_title[f"{result.evaluation} ({in_words(result.settings) or 'by default'})"].append(result)
+    for title, results in by_title.items():
+        if len({result.targets for result in results}) > 1:
             yield f"In {title}, the runs were scored on different targets."
-        if any(row.get("cut") for result in own for row in result.rows):
+        if any(row.get("cut") for result in results for row in result.rows):
             yield f"In {title}, some items were cut."
 
 
 def trainings(groups: Groups) -> dict[str, list[Training]]:
-    return {name: runs for name, own in groups.items() if (runs := [m.training for m in own if m.training])}
+    trained = {
+        name: [member.training for member in members if member.training] for name, members in groups.items()
+    }
+    return {name: runs for name, runs in trained.items() if runs}
 
 
 def overview(groups: Groups) -> Grid:
@@ -125,13 +132,14 @@ def overview(groups: Groups) -> Grid:
 def differing(groups: Groups) -> Grid:
     """Every setting in which the groups differ. It has no rows if their names say as much."""
     firsts = {name: runs[0] for name, runs in trainings(groups).items()}
-    chosen = [
-        dict(zip(x.tuning.keys, x.tuning.chosen, strict=True)) if x.tuning else {} for x in firsts.values()
-    ]
-    every = [own.settings | more for own, more in zip(firsts.values(), chosen, strict=True)]
-    found = dict(zip(firsts, (list(own.values()) for own in naming.labels(every)), strict=True))
-    is_needed = len(found) > 1 and any(word not in name for name, words in found.items() for word in words)
-    rows = [[name, ", ".join(words)] for name, words in found.items()]
+    settings = [run.settings | (run.tuning.settings if run.tuning else {}) for run in firsts.values()]
+    words_of = {
+        name: list(words.values()) for name, words in zip(firsts, naming.labels(settings), strict=True)
+    }
+    is_needed = len(firsts) > 1 and any(
+        word not in name for name, words in words_of.items() for word in words
+    )
+    rows = [[name, ", ".join(words)] for name, words in words_of.items()]
     return Grid("The settings in which the runs differ", ["group", "settings"], rows * is_needed, 2)
 
 
@@ -145,23 +153,20 @@ def curves(groups: Groups) -> Table:
 
 def tables(groups: Groups, summaries: Mapping[str, Summary]) -> list[Table]:
     """Only results of one evaluation with the same settings share a table. Each variant is a group of its own."""
-    found: dict[tuple[str, str], dict[str, list[tuple[Result, Seed]]]] = {}
+    scored: dict[tuple[str, str], dict[str, list[tuple[Result, Seed]]]] = collections.defaultdict(dict)
     for name, members in groups.items():
         for member, key in zip(members, _pairing(members), strict=True):
             for result in sorted(member.results, key=lambda result: result.variant or ""):
                 label = f"{name} + {result.variant}" if member.training and result.variant else name
                 seed = Seed(key, result.rows, result.targets, _trained_at(result.rows[0], member.training))
-                own_table = found.setdefault((result.evaluation, result.settings), {})
-                own_table.setdefault(label, []).append((result, seed))
-    return [
-        table
-        for evaluation, summary in summaries.items()
-        for own, settings in sorted(found, key=lambda asked: (asked[1] != IN_TRAINING, asked[1]))
-        if own == evaluation
-        for seeds in [_alike(found[own, settings])]
-        for table in summarise(own, settings, _with_counts(summary, seeds), seeds)
-        if table.estimates
-    ]
+                scored[result.evaluation, result.settings].setdefault(label, []).append((result, seed))
+    summarised = []
+    for evaluation, summary in summaries.items():
+        variations = [settings for name, settings in scored if name == evaluation]
+        for settings in sorted(variations, key=lambda settings: (settings != IN_TRAINING, settings)):
+            seeds = _alike(scored[evaluation, settings])
+            summarised += summarise(evaluation, settings, _with_counts(summary, seeds), seeds)
+    return [table for table in summarised if table.estimates]
 
 
 def _trained_at(row: Row, training: Training | None) -> int | None:
@@ -178,8 +183,8 @@ def _pairing(members: Sequence[Member]) -> list[object]:
 def _alike(by_group: Mapping[str, list[tuple[Result, Seed]]]) -> dict[str, list[Seed]]:
     """Each group's seeds. A group is split where they differ in step or in targets."""
     parts = collections.defaultdict(list)
-    everyones = dict.fromkeys(result.targets for scored in by_group.values() for result, _ in scored)
-    numbers = {targets: number for number, targets in enumerate(filter(None, everyones), 1)}
+    all_targets = dict.fromkeys(result.targets for scored in by_group.values() for result, _ in scored)
+    numbers = {targets: number for number, targets in enumerate(filter(None, all_targets), 1)}
     for name, scored in by_group.items():
         for result, seed in scored:
             marks = []
@@ -192,7 +197,6 @@ def _alike(by_group: Mapping[str, list[tuple[Result, Seed]]]) -> dict[str, list[
 
 
 def _with_counts(summary: Summary, by_group: Mapping[str, list[Seed]]) -> Summary:
-    rows = [row for own in by_group.values() for seed in own for row in seed.rows]
-    return summary._replace(
-        metrics=(*summary.metrics, *(x for x in COUNTS if any(row.get(x.key) for row in rows)))
-    )
+    rows = [row for seeds in by_group.values() for seed in seeds for row in seed.rows]
+    counts = [count for count in COUNTS if any(row.get(count.key) for row in rows)]
+    return summary._replace(metrics=(*summary.metrics, *counts))

@@ -1,6 +1,7 @@
 """A report's tables as LaTeX. They compile with any engine, and a name from the user is only ever text."""
 
 import re
+import string
 import unicodedata
 from collections.abc import Sequence
 
@@ -8,30 +9,35 @@ from pe_jax.reports.formats import Section, marked, one_line
 
 _PREAMBLE = r"""% Needs \usepackage{booktabs}. With \usepackage{graphicx}, a table that is too wide shrinks to fit.
 \providecommand{\resizebox}[3]{#3}"""
-_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+_TABLE = string.Template(r"""\begin{table}[htbp]
+\centering
+\caption{$caption}
+\label{tab:$name}
+\smallskip
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
+\begin{tabular}{$columns}
+\toprule
+$header
+\midrule
+$body
+\bottomrule
+\end{tabular}}
+\end{table}""")
 _FLOATS = 16  # tables between page breaks, as LaTeX holds only so many that wait for a place
 
 _GREEK = (
-    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu "
-    "nu xi pi rho sigma tau upsilon phi chi psi omega"
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi "
+    "psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
 )
-_CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
 _SYMBOLS = {
-    **{unicodedata.lookup(f"greek small letter {x.replace('lambda', 'lamda')}"): x for x in _GREEK.split()},
-    **{
-        unicodedata.lookup(f"greek capital letter {x.replace('Lambda', 'Lamda')}"): x
-        for x in _CAPITALS.split()
-    },
-    **{
-        "\u00b1": "pm",
-        "\u00d7": "times",
-        "\u00b7": "cdot",
-        "\u00b5": "mu",
-        "\u2020": "dagger",
-        "\u221e": "infty",
-    },
-    **{"\u2192": "rightarrow", "\u2264": "leq", "\u2265": "geq", "\u2248": "approx", "\u221a": "surd"},
+    unicodedata.lookup(
+        f"greek {'small' if name.islower() else 'capital'} letter {name.replace('mbd', 'md')}"
+    ): name
+    for name in _GREEK.split()  # Unicode spells it "lamda"
 }
+_SYMBOLS |= {"\u00b1": "pm", "\u00d7": "times", "\u00b7": "cdot", "\u00b5": "mu", "\u2020": "dagger"}
+_SYMBOLS |= {"\u221e": "infty", "\u2192": "rightarrow", "\u2264": "leq", "\u2265": "geq", "\u2248": "approx"}
+_SYMBOLS |= {"\u221a": "surd"}
 _ESCAPES = {
     **{character: f"\\{character}" for character in "&%#_{}"},
     **{character: f"{{{character}}}" for character in "[]*`"},  # arguments after \\, and a ligature
@@ -64,25 +70,11 @@ def tables(sections: Sequence[Section], warnings: Sequence[str]) -> str:
         header, *rows = marked(grid, escape, r"\textbf{{{}}}")
         rows = [row[: grid.labels] + list(map(_signed, row[grid.labels :])) for row in rows]
         caption = f"{grid.title.removesuffix('.')}. {grid.note}".strip()
-        lines = [
-            *(
-                r"\begin{table}[htbp]",
-                r"\centering",
-                rf"\caption{{{escape(caption)}}}",
-                rf"\label{{tab:{name}}}",
-            ),
-            *(
-                r"\smallskip",
-                _FIT,
-                rf"\begin{{tabular}}{{{columns}}}",
-                r"\toprule",
-                _row(header),
-                r"\midrule",
-            ),
-            *map(_row, rows),
-            *(r"\bottomrule", r"\end{tabular}}", r"\end{table}"),
-        ]
-        blocks.append("\n".join(lines + [r"\clearpage"] * (number % _FLOATS == 0)))
+        body = "\n".join(map(_row, rows))
+        table = _TABLE.substitute(
+            caption=escape(caption), name=name, columns=columns, header=_row(header), body=body
+        )
+        blocks.append(table + "\n\\clearpage" * (number % _FLOATS == 0))
     return "\n\n".join(blocks) + "\n"
 
 

@@ -41,50 +41,51 @@ def report(
     members: Sequence[Member], summaries: Mapping[str, Summary], notes: Sequence[str], layout: Layout
 ) -> Report:
     grouped = groups.group(tuning.best(members, layout.best, summaries) if layout.best else members)
-    found = [*tuning.tables(grouped), *groups.tables(grouped, summaries)]
-    stems = (re.sub(r"\W+", "-", f"{table.evaluation} {table.metric}").strip("-") for table in found)
-    tables = dict(zip(labels.numbered(stems, "{}-{}"), found, strict=True))
-    every = _row_names(grouped, found, layout.rename)
-    rows = {old: every[old] for old in _matching("row", layout.rows, every)}
-    baselines = [] if layout.baseline is None else _matching("baseline", [layout.baseline], every)
+    unnamed = [*tuning.tables(grouped), *groups.tables(grouped, summaries)]
+    stems = (re.sub(r"\W+", "-", f"{table.evaluation} {table.metric}").strip("-") for table in unnamed)
+    tables = dict(zip(labels.numbered(stems, "{}-{}"), unnamed, strict=True))
+    row_names = _row_names(grouped, unnamed, layout.rename)
+    rows = {old: row_names[old] for old in _matching("row", layout.rows, row_names)}
+    baselines = [] if layout.baseline is None else _matching("baseline", [layout.baseline], row_names)
     require(len(baselines) < 2, f"--baseline {layout.baseline} matches {len(baselines)} rows: name one")
     owners = dict.fromkeys(_owner(old, grouped) or old for old in [*rows, *baselines])
-    kept = {every[name]: grouped[name] for name in owners if name in grouped}
+    kept = {row_names[name]: grouped[name] for name in owners if name in grouped}
     warnings = [*notes, *groups.warnings(kept), *tuning.warnings(kept)]
 
     for baseline in baselines:
-        tables = _with_differences(tables, baseline, every[baseline])
-    tables = {name: own for name, table in tables.items() if (own := table.with_rows(rows)).estimates}
+        tables = _with_differences(tables, baseline, row_names[baseline])
+    tables = {name: table.with_rows(rows) for name, table in tables.items()}
+    tables = {name: table for name, table in tables.items() if table.estimates}
     for baseline in baselines:
         paired_rows = [row for table in tables.values() if table.baseline for row in table.estimates]
         require(paired_rows, f"no other row shares a table, its targets and a seed with {layout.baseline}")
-        compared = {_owner(row, kept) for row in (*paired_rows, every[baseline])}
+        compared = {_owner(row, kept) for row in (*paired_rows, row_names[baseline])}
         if alone := [name for name in kept if name not in compared]:
             warnings.append(f"{' and '.join(alone)} cannot be paired with the baseline, by seed and targets.")
 
     shown = {name: Shown(name, table.grid(), table) for name, table in tables.items()}
-    about = Shown("training-loss", groups.overview(kept), groups.curves(kept))
-    shown = {
-        x.name: x for x in (about, Shown("settings", groups.differing(kept), None)) if x.grid.rows
-    } | shown
+    overview = Shown("training-loss", groups.overview(kept), groups.curves(kept))
+    settings = Shown("settings", groups.differing(kept), None)
+    shown = {section.name: section for section in (overview, settings) if section.grid.rows} | shown
     for old in layout.rename:
-        require_choice("row or table to rename", old, [*every, *shown])
+        require_choice("row or table to rename", old, [*row_names, *shown])
     picked = [shown[name] for name in _matching("table", layout.tables, {name: name for name in shown})]
     sections = [
         x._replace(grid=x.grid._replace(title=layout.rename.get(x.name, x.grid.title))) for x in picked
     ]
-    return Report(
-        [tables[x.name] for x in picked if x.name in tables], sections, list(rows.values()), warnings
-    )
+    exported = [tables[section.name] for section in picked if section.name in tables]
+    return Report(exported, sections, list(rows.values()), warnings)
 
 
 def _with_differences(tables: Mapping[str, Table], baseline: str, title: str) -> dict[str, Table]:
     """After each table, that of its differences."""
-    found = {}
+    interleaved = {}
     for name, table in tables.items():
-        found[name] = table
-        found[f"{name}-difference"] = dataclasses.replace(paired.differences(table, baseline), baseline=title)
-    return found
+        interleaved[name] = table
+        interleaved[f"{name}-difference"] = dataclasses.replace(
+            paired.differences(table, baseline), baseline=title
+        )
+    return interleaved
 
 
 def _row_names(grouped: Groups, tables: Sequence[Table], rename: Mapping[str, str]) -> dict[str, str]:
@@ -108,13 +109,13 @@ def _owner(row: str, names: Mapping[str, object]) -> str | None:
 
 def _matching(what: str, patterns: Sequence[str], names: Mapping[str, str]) -> list[str]:
     """The old names that the patterns give, by those or by the new ones, in the patterns' order. `*` is any text."""
-    found: list[str] = []
+    matched: list[str] = []
     for pattern in patterns:
         wild = re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))), re.DOTALL)
         exact = [old for old, new in names.items() if pattern == new] or [pattern] * (pattern in names)
-        own = exact or [old for old, new in names.items() if wild.fullmatch(old) or wild.fullmatch(new)]
-        if not own:
+        matches = exact or [old for old, new in names.items() if wild.fullmatch(old) or wild.fullmatch(new)]
+        if not matches:
             listed = ", ".join(map(repr, names.values()))
             raise UserError(f"no {what} is named {pattern!r}; choose from: {listed:.1000}")
-        found += own
-    return list(dict.fromkeys(found if patterns else names))
+        matched += matches
+    return list(dict.fromkeys(matched if patterns else names))

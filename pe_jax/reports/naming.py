@@ -70,10 +70,10 @@ def shortener(texts: Iterable[str]) -> Callable[[str], str]:
         paths.update(re.findall(r"(?:^|(?<=[\s*+(=]))/.*?\.py(?=:)", text))
         paths.update([text] * bool(re.match(r"(/|\w+://).", text) and ".py:" not in text))
     ends = {path: _ends(path) for path in paths}
-    counts = collections.Counter(end for own in {tuple(own) for own in ends.values()} for end in own)
-    short = {path: next((end for end in own if counts[end] == 1), own[-1]) for path, own in ends.items()}
+    counts = collections.Counter(end for spellings in set(map(tuple, ends.values())) for end in spellings)
+    short = {path: next((end for end in ends[path] if counts[end] == 1), ends[path][-1]) for path in paths}
     pattern = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, sorted(paths, key=len, reverse=True)))})")
-    return lambda text: pattern.sub(lambda found: short[found[0]], text) if paths else text
+    return lambda text: pattern.sub(lambda match: short[match[0]], text) if paths else text
 
 
 def _ends(path: str) -> list[str]:

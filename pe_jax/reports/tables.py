@@ -34,9 +34,7 @@ class Seed(NamedTuple):
 
 class Estimate(NamedTuple):
     mean: float
-    spread: (
-        float | None
-    )  # the sample standard deviation, or half of a difference's interval. One seed has none
+    spread: float | None  # the standard deviation, or half of a difference's interval. One seed has none
     seeds: int
 
     @classmethod
@@ -50,9 +48,8 @@ class Estimate(NamedTuple):
         return self.written("z.3f")
 
     def written(self, spec: str) -> str:
-        return f"{self.mean:{spec}}" + (
-            "" if self.spread is None else f" \u00b1 {self.spread:{spec.lstrip('+')}}"
-        )
+        spread = "" if self.spread is None else f" \u00b1 {self.spread:{spec.lstrip('+')}}"
+        return f"{self.mean:{spec}}{spread}"
 
 
 class Grid(NamedTuple):
@@ -101,18 +98,17 @@ class Table:
     @property
     def title(self) -> str:
         keys = " and ".join(key.replace("_", " ") for key in self.by)
-        title = f"{self.subject or self.evaluation.capitalize()}: {self.quantity}" + f" by {keys}" * bool(
-            keys
-        )
+        title = f"{self.subject or self.evaluation.capitalize()}: {self.quantity}"
+        title += f" by {keys}" * bool(keys)
         title += f", minus that of {self.baseline}" * bool(self.baseline)
         return title + (f" ({in_words(self.settings)})" if self.settings else "")
 
     @property
     def cells(self) -> list[Cell]:
         """Names keep the order that they came in, and numbers rise."""
-        found = list(dict.fromkeys(cell for own in self.estimates.values() for cell in own))
-        order = {value: place for place, value in enumerate(dict.fromkeys(x for cell in found for x in cell))}
-        return sorted(found, key=lambda cell: [order[x] if isinstance(x, str) else x for x in cell])
+        cells = list(dict.fromkeys(cell for row in self.estimates.values() for cell in row))
+        order = {value: place for place, value in enumerate(dict.fromkeys(x for cell in cells for x in cell))}
+        return sorted(cells, key=lambda cell: [order[x] if isinstance(x, str) else x for x in cell])
 
     def with_rows(self, names: Mapping[str, str]) -> "Table":
         """Only the groups in `names`, in that order, and under the names that it gives them."""
@@ -131,14 +127,16 @@ class Table:
         """A row for each group, unless that would be too wide."""
         cells, groups, spec = self.cells, list(self.estimates), self._spec()
         figures = [
-            [own[x].written(spec) if x in own else "-" for x in cells] for own in self.estimates.values()
+            [estimates[cell].written(spec) if cell in estimates else "-" for cell in cells]
+            for estimates in self.estimates.values()
         ]
-        seeds, count = list(map(_seeds, self.estimates.values())), "pairs" if self.baseline else "seeds"
+        seeds = [_seeds(estimates) for estimates in self.estimates.values()]
+        count = "pairs" if self.baseline else "seeds"
         best = [(groups.index(group), n) for n, cell in enumerate(cells) for group in self._best(cell)]
         note = self._note(bool(best))
         if len(cells) <= _MOST_COLUMNS:
             names = [" ".join(self.words(cell)) or self.metric for cell in cells]
-            rows = [[group, n, *own] for group, n, own in zip(groups, seeds, figures, strict=True)]
+            rows = [[group, n, *row] for group, n, row in zip(groups, seeds, figures, strict=True)]
             bold = frozenset((group, 2 + cell) for group, cell in best)
             return Grid(self.title, ["group", count, *names], rows, 1, note, bold)
         rows = [[*self.words(cell), *row] for cell, *row in zip(cells, *figures, strict=True)]
@@ -148,27 +146,28 @@ class Table:
 
     def _spec(self) -> str:
         """Differences get a fourth place if most of their intervals need it."""
-        margins = [x.spread for own in self.estimates.values() for x in own.values() if x.spread]
-        return (
-            ("+z.4f" if margins and statistics.median(margins) < 0.005 else "+z.3f")
-            if self.baseline
-            else "z.3f"
-        )
+        if not self.baseline:
+            return "z.3f"
+        margins = list(filter(None, self._spreads()))
+        return "+z.4f" if margins and statistics.median(margins) < 0.005 else "+z.3f"
+
+    def _spreads(self) -> list[float | None]:
+        return [estimate.spread for row in self.estimates.values() for estimate in row.values()]
 
     def _best(self, cell: Cell) -> list[str]:
         """Those that tie as they are printed are all best, unless all tie. Unlike targets have no best."""
         if self.chosen:
-            return [group for group, own in self.chosen.items() if own == cell]
+            return [group for group, chosen in self.chosen.items() if chosen == cell]
         sign = 0 if self.baseline or len(set(self.targets.values())) > 1 else direction(self.key, cell)
         means = {
-            group: sign * round(own[cell].mean, 3) for group, own in self.estimates.items() if cell in own
+            group: sign * round(row[cell].mean, 3) for group, row in self.estimates.items() if cell in row
         }
         top = max(filter(math.isfinite, means.values()), default=None)
-        found = [group for group, mean in means.items() if mean == top]
-        return found if sign and len(found) < len(means) else []
+        winners = [group for group, mean in means.items() if mean == top]
+        return winners if sign and len(winners) < len(means) else []
 
     def _note(self, has_bold: bool) -> str:
-        has_spread = any(x.spread is not None for own in self.estimates.values() for x in own.values())
+        has_spread = any(spread is not None for spread in self._spreads())
         if self.baseline:
             interval = ", \u00b1 half of its 95% interval." if has_spread else ". One pair gives no interval."
             return "The mean difference between runs of the same seed" + interval
@@ -206,40 +205,41 @@ def summarise(
     """A table for each metric, from the rows of each seed of each group."""
 
     def samples(metric: Metric, seeds: list[Seed]) -> dict[Cell, dict[Hashable, float]]:
-        found: dict[Cell, dict[Hashable, float]] = collections.defaultdict(dict)
+        by_cell: dict[Cell, dict[Hashable, float]] = collections.defaultdict(dict)
         for seed in seeds:
-            own = collections.defaultdict(list)
-            for row in (row for row in map(summary.relabel, summary.select(seed.rows)) if metric.key in row):
-                own[tuple(row[key] for key in summary.by)].append(
-                    math.nan if row[metric.key] is None else row[metric.key]
-                )
-            for cell, numbers in own.items():
-                found[cell][seed.key] = metric.reduce(numbers)
-        return dict(found)
+            numbers = collections.defaultdict(list)
+            for row in map(summary.relabel, summary.select(seed.rows)):
+                if metric.key in row:
+                    cell = tuple(row[key] for key in summary.by)
+                    numbers[cell].append(math.nan if row[metric.key] is None else row[metric.key])
+            for cell in numbers:
+                by_cell[cell][seed.key] = metric.reduce(numbers[cell])
+        return dict(by_cell)
 
     def table(metric: Metric) -> Table:
-        found = {group: own for group, seeds in groups.items() if (own := samples(metric, seeds))}
-        firsts = {group: groups[group][0] for group in found}
+        by_group = {group: by_cell for group, seeds in groups.items() if (by_cell := samples(metric, seeds))}
+        firsts = {group: groups[group][0] for group in by_group}
+        estimates = {
+            group: {cell: Estimate.of(list(by_seed.values())) for cell, by_seed in by_cell.items()}
+            for group, by_cell in by_group.items()
+        }
         return Table(
             evaluation,
             settings,
             metric.title or metric.key.replace("_", " "),
             summary.by,
-            {
-                group: {x: Estimate.of([*each.values()]) for x, each in own.items()}
-                for group, own in found.items()
-            },
+            estimates,
             subject=summary.title or "",
             key=metric.key,
-            samples=found,
+            samples=by_group,
             targets={group: seed.targets for group, seed in firsts.items() if seed.targets},
             train_lengths={group: seed.train_length for group, seed in firsts.items() if seed.train_length},
         )
 
-    others = (
-        summarise(evaluation, settings, x._replace(title=summary.title), groups) for x in summary.others
-    )
-    return [*map(table, summary.metrics), *(each for own in others for each in own)]
+    tables = [table(metric) for metric in summary.metrics]
+    for other in summary.others:
+        tables += summarise(evaluation, settings, other._replace(title=summary.title), groups)
+    return tables
 
 
 def _seeds(estimates: Mapping[Any, Estimate]) -> str:

@@ -38,7 +38,7 @@ def best(members: Sequence[Member], keys: Sequence[str], summaries: Mapping[str,
     cells = zip(*(_column([training.settings.get(key) for _, training in runs]) for key in keys), strict=True)
     for (member, training), cell in zip(runs, cells, strict=True):
         others = {key: value for key, value in training.settings.items() if key not in keys}
-        history = [each for each in training.history if not each.startswith((UNFINISHED, DIVERGED))]
+        history = [event for event in training.history if not event.startswith((UNFINISHED, DIVERGED))]
         family = families[training.arm, repr(sorted(others.items())), *history]
         family[cell].append((member, dataclasses.replace(training, settings=others)))
     for place, key in enumerate(keys):
@@ -48,34 +48,34 @@ def best(members: Sequence[Member], keys: Sequence[str], summaries: Mapping[str,
     for family in families.values():
         tuning = _tune(family, tuple(keys), summaries)
         for member, training in family[tuning.chosen]:
-            own = dataclasses.replace(training, tuning=tuning if _is_finished(training) else None)
-            kept.append(dataclasses.replace(member, training=own))
+            tuned = dataclasses.replace(training, tuning=tuning if _is_finished(training) else None)
+            kept.append(dataclasses.replace(member, training=tuned))
     return kept + [member for member in members if not member.training]
 
 
 def tables(groups: Groups) -> list[Table]:
     """What each choice was made from: a table for each measure."""
-    found: dict[str, dict[str, Tuning]] = collections.defaultdict(dict)
+    by_measure: dict[str, dict[str, Tuning]] = collections.defaultdict(dict)
     for name, tuning in _tunings(groups).items():
-        found[tuning.measure][name] = tuning
+        by_measure[tuning.measure][name] = tuning
     return [
         Table(
             "tuning",
             "",
             f"validation {measure}",
-            tuple(key.rpartition(".")[2] for key in next(iter(own.values())).keys),
-            {name: tuning.tried for name, tuning in own.items()},
-            chosen={name: tuning.chosen for name, tuning in own.items()},
+            tuple(key.rpartition(".")[2] for key in next(iter(tunings.values())).keys),
+            {name: tuning.tried for name, tuning in tunings.items()},
+            chosen={name: tuning.chosen for name, tuning in tunings.items()},
         )
-        for measure, own in found.items()
+        for measure, tunings in by_measure.items()
     ]
 
 
 def warnings(groups: Groups) -> Iterator[str]:
     tunings = _tunings(groups)
     for name, tuning in tunings.items():
-        for key, chosen, tried in zip(
-            tuning.keys, tuning.chosen, zip(*tuning.tried, strict=True), strict=True
+        for (key, chosen), tried in zip(
+            tuning.settings.items(), zip(*tuning.tried, strict=True), strict=True
         ):
             if len(set(tried)) == 1:
                 yield f"{name} was trained with only one {key}, {chosen}."
@@ -99,7 +99,7 @@ def _column(values: list[Any]) -> list[Any]:
 
 
 def _is_finished(training: Training) -> bool:
-    return not any(each.startswith((UNFINISHED, DIVERGED)) for each in training.history)
+    return not any(event.startswith((UNFINISHED, DIVERGED)) for event in training.history)
 
 
 def _tune(
@@ -107,20 +107,20 @@ def _tune(
 ) -> Tuning:
     """Only the seeds that every value has count. A value at which one of those did not finish is never the best."""
     figures = {
-        cell: {(own.seed, own.parent): _figure(member, own, summaries) for member, own in runs}
+        cell: {(run.seed, run.parent): _figure(member, run, summaries) for member, run in runs}
         for cell, runs in family.items()
     }
     where = f"--best cannot choose among {next(iter(family.values()))[0][0].name} and its like"
     seeds = set.intersection(*map(set, figures.values()))
     require(seeds, f"{where}: no seed was trained with every value")
-    known = [figure for own in figures.values() for seed in seeds if (figure := own[seed])]
+    known = [figure for by_seed in figures.values() for seed in seeds if (figure := by_seed[seed])]
     measures, targets = {figure[:2] for figure in known}, {figure.targets for figure in known} - {None}
     require(len(measures) < 2 and len(targets) < 2, f"{where}: they were validated on different data")
     tried = {
         cell: Estimate.of(
-            [figure.value if figure else math.nan for seed, figure in own.items() if seed in seeds]
+            [figure.value if figure else math.nan for seed, figure in by_seed.items() if seed in seeds]
         )
-        for cell, own in figures.items()
+        for cell, by_seed in figures.items()
     }
     finite = sorted(cell for cell, estimate in tried.items() if math.isfinite(estimate.mean))
     require(finite, f"{where}: at no value have all their seeds finished")
@@ -133,27 +133,21 @@ def _figure(member: Member, training: Training, summaries: Mapping[str, Summary]
     if not _is_finished(training):
         return None
     results = {result.evaluation: result for result in member.results if result.settings == IN_TRAINING}
-    for result, summary in (
-        (results[name], summary) for name, summary in summaries.items() if name in results
-    ):
-        rows = [
-            summary.relabel(x)
-            for x in summary.select(result.rows)
-            if x.get("split", "validation") == "validation"
-        ]
+    for evaluation in (name for name in summaries if name in results):
+        summary = summaries[evaluation]
+        selected = summary.select(results[evaluation].rows)
+        rows = [summary.relabel(row) for row in selected if row.get("split", "validation") == "validation"]
         if rows and "length" in summary.by:
-            nearest = min(
-                (row["length"] for row in rows), key=lambda n: abs(math.log(n / (training.length or 1)))
-            )
+            lengths = [row["length"] for row in rows]
+            nearest = min(lengths, key=lambda length: abs(math.log(length / (training.length or 1))))
             rows = [row for row in rows if row["length"] == nearest]
-        found = collections.defaultdict(list)
+        by_measure = collections.defaultdict(list)
         for row, metric in ((row, metric) for row in rows for metric in summary.metrics if metric.key in row):
             name = row.get("metric", metric.key)
             if sign := direction(metric.key, (name,)):
-                found[name.replace("_", " "), sign].append(
-                    math.nan if row[metric.key] is None else row[metric.key]
-                )
-        if found:
-            measure = min(found, key=lambda each: not each[0].endswith("loss"))
-            return _Figure(*measure, rows[0].get("targets"), statistics.fmean(found[measure]))
+                value = math.nan if row[metric.key] is None else row[metric.key]
+                by_measure[name.replace("_", " "), sign].append(value)
+        if by_measure:
+            measure = min(by_measure, key=lambda pair: not pair[0].endswith("loss"))
+            return _Figure(*measure, rows[0].get("targets"), statistics.fmean(by_measure[measure]))
     raise UserError(f"--best needs a figure on validation data, and {member.name} has none from its training")

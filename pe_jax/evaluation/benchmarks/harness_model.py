@@ -53,19 +53,21 @@ class HarnessModel(_LM):
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         tokenizer = self.subject.tokenizer
-        whole = [scoring.continuations(tokenizer, each.args[0], [each.args[1]])[0] for each in requests]
+        whole = [
+            scoring.continuations(tokenizer, request.args[0], [request.args[1]])[0] for request in requests
+        ]
         scored = scoring.score(self.subject.model, self._fit(requests, whole), self._progress)
-        return [(each.log_likelihood, bool(each.is_greedy.all())) for each in scored]
+        return [(score.log_likelihood, bool(score.is_greedy.all())) for score in scored]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         """Every token is scored once, in windows that do not overlap, as the harness's own models do it."""
         length = self.context or self.subject.train_length
-        windows = [list(perplexity.windows(self._document(each), length, length)) for each in requests]
+        windows = [list(perplexity.windows(self._document(request), length, length)) for request in requests]
         scored = iter(scoring.score(self.subject.model, list(itertools.chain(*windows)), self._progress))
-        return [sum(next(scored).log_likelihood for _ in own) for own in windows]
+        return [sum(next(scored).log_likelihood for _ in document) for document in windows]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        settings = [_generation(each.args[1], self.subject.tokenizer.eos) for each in requests]
+        settings = [_generation(request.args[1], self.subject.tokenizer.eos) for request in requests]
         # The new tokens take up context too, so the prompt is fitted with room for them after it.
         whole = [
             scoring.Request(np.pad(prompt, (0, steps)), len(prompt))
@@ -81,9 +83,12 @@ class HarnessModel(_LM):
         for (steps, stop, sampling), members in groups.items():
             for places in batches(self.subject.model, [prompts[index] for index in members], steps):
                 batch = [members[place] for place in places]
-                own, seed = [prompts[index] for index in batch], int(self._seeds.integers(2**31))
-                done = complete(self.subject, own, steps, stop=stop, sampling=sampling, seed=seed, alone=True)
-                texts |= {index: each.text for index, each in zip(batch, done, strict=True)}
+                starts = [prompts[index] for index in batch]
+                seed = int(self._seeds.integers(2**31))
+                done = complete(
+                    self.subject, starts, steps, stop=stop, sampling=sampling, seed=seed, alone=True
+                )
+                texts |= {index: completion.text for index, completion in zip(batch, done, strict=True)}
                 self._progress(len(texts) / len(prompts))
         return [texts[index] for index in range(len(prompts))]
 
@@ -92,7 +97,7 @@ class HarnessModel(_LM):
 
     def _fit(self, requests: Sequence[Any], whole: list[scoring.Request]) -> list[scoring.Request]:
         fitted, was_cut = scoring.cut_to_context(self.subject, whole, self.context)
-        self.cut.update(each.task_name for each in itertools.compress(requests, was_cut))
+        self.cut.update(request.task_name for request in itertools.compress(requests, was_cut))
         return fitted
 
 
@@ -101,11 +106,8 @@ def _generation(given: dict[str, Any], eos: str | None) -> tuple[int, tuple[str,
     options = _UTILITIES.normalize_gen_kwargs({key: x for key, x in given.items() if x is not None})
     until = _UTILITIES.handle_stop_sequences(options.pop("until"), eos)
     steps, samples = options.pop("max_gen_toks"), options.pop("do_sample")
-    temperature, top_k, top_p = (
-        float(options.pop("temperature", 1.0)),
-        options.pop("top_k", 0),
-        options.pop("top_p", None),
-    )
+    temperature = float(options.pop("temperature", 1.0))
+    top_k, top_p = options.pop("top_k", 0), options.pop("top_p", None)
     others = [f"{key}={value!r}" for key, value in options.items() if value != _WITHOUT_EFFECT.get(key)]
     require(not others, f"these generation_kwargs are not supported: {', '.join(others)}")
     sampling = Sampling(temperature, top_k or None, top_p) if samples and temperature else Sampling()

@@ -49,8 +49,8 @@ class _InTraining:
         return self._task
 
     def text(self, path: str | None, split: str = "validation") -> Split:
-        found = self._task.dataset.splits[split]
-        return found.joined() if self._model.given_inputs else found
+        documents = self._task.dataset.splits[split]
+        return documents.joined() if self._model.given_inputs else documents
 
     def filler(self, path: str | None) -> Tokens:
         return self._task.dataset.splits["validation"].tokens
@@ -61,9 +61,9 @@ class Scheduled:
 
     def __init__(self, kind: type[Evaluation], config: EvalConfig, source: _InTraining) -> None:
         self._kind, self._source = kind, source
-        own = {key: getattr(config, key) for key in kind.config_keys}
-        chosen = [kind.of(given, "eval.{}".format) for given in kind.in_training(source, own)]
-        self._jobs = [(each, job) for each in chosen for job in each.jobs([source])]
+        settings = {key: getattr(config, key) for key in kind.config_keys}
+        evaluations = [kind.of(given, "eval.{}".format) for given in kind.in_training(source, settings)]
+        self._jobs = [(evaluation, job) for evaluation in evaluations for job in evaluation.jobs([source])]
         self._corpora = dict(_of_corpora(config, source)) if kind is length.Length else {}
 
     def __call__(self, name: str, model: Any, step: int) -> tuple[Rows, dict[str, float]]:
@@ -76,11 +76,12 @@ class Scheduled:
             about = results.about(evaluation, job.targets, variant, step) | {"settings": results.IN_TRAINING}
             return [row | about for row in job.measure(loaded)]
 
-        rows = [row for each in self._jobs for row in measured(*each)]
+        rows = [row for evaluation, job in self._jobs for row in measured(evaluation, job)]
         scalars = self._kind.scalars(rows)
-        for corpus, each in self._corpora.items():
-            rows += (own := [row | {"corpus": corpus} for row in measured(*each)])
-            scalars |= {f"{key}/{corpus}": value for key, value in self._kind.scalars(own).items()}
+        for corpus, (evaluation, job) in self._corpora.items():
+            corpus_rows = [row | {"corpus": corpus} for row in measured(evaluation, job)]
+            rows += corpus_rows
+            scalars |= {f"{key}/{corpus}": value for key, value in self._kind.scalars(corpus_rows).items()}
         return rows, scalars
 
 
