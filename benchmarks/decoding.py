@@ -9,7 +9,7 @@ import numpy as np
 
 from pe_jax.kernels import chips
 from pe_jax.models import generation
-from pe_jax.models.cache import LayerCache
+from pe_jax.models.blocks import LayerCache
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.generation import Reader
 from pe_jax.models.language import LanguageModel
@@ -20,14 +20,15 @@ def after_context(model: LanguageModel, batch: int, context: int, room: int) -> 
     reader = Reader(model.body, batch, context + room)
 
     @jax.jit(donate_argnums=0)
-    def fill(cache: LayerCache) -> LayerCache:
+    def fill(layer: LayerCache) -> LayerCache:
+        cache = layer.mixer
         keys, places = cache.keys, jax.lax.broadcasted_iota(jnp.int32, cache.keys.kv_positions.shape, 2)
         k, v = (
             x + 0.1 * jax.random.normal(jax.random.key(seed), (1, 1, *x.shape[2:]), x.dtype)
             for seed, x in enumerate(keys[:2])
         )
         keys = keys._replace(k=k, v=v, kv_positions=places, kv_segment_ids=jnp.int32(places < context))
-        return cache._replace(keys=keys, filled=cache.filled + context)
+        return layer._replace(mixer=cache._replace(keys=keys, filled=cache.filled + context))
 
     reader.caches = [list(map(fill, stage)) for stage in reader.caches]
     reader.filled, reader.lengths = context, reader.lengths + context

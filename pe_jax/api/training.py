@@ -18,9 +18,10 @@ from pe_jax.encodings.base import Encoding
 from pe_jax.errors import RunError, require
 from pe_jax.runs import Trained, sources, sweeps
 from pe_jax.tasks.own import Task
-from pe_jax.training.loop import Diverged, Trainer
+from pe_jax.training.loop import Diverged
 from pe_jax.training.optimizer import REPLACED, require_unset
 from pe_jax.training.trackers import OnMetrics
+from pe_jax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

@@ -19,3 +19,12 @@ def clamp(x: Array, low: float | None, high: float | None) -> Array:
 def unit(x: Array) -> Array:
     """`x` at unit length along its last axis. Zeros stay zeros, with a finite gradient."""
     return x * jax.lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + 1e-12)
+
+
+def broadcast_like(weight: Array, x: Array) -> Array:
+    """A weight that all tokens share, in the shape and dtype of `x`.
+
+    It is cast last, so that its gradient is summed over the tokens in float32. A sum in bfloat16 stops growing
+    after a few hundred terms.
+    """
+    return jnp.broadcast_to(weight.astype(jnp.float32), x.shape).astype(x.dtype)

@@ -5,6 +5,7 @@ from typing import ClassVar, Self
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from pe_jax.models import assembly
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.transformer import Transformer
 
@@ -18,7 +19,7 @@ class Model(nnx.Module):
 
     def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
         self.vocab_size, self.length = vocab_size, length
-        self.body = Transformer(config, vocab_size, length, key, self.has_source)
+        self.body = assembly.transformer(config, vocab_size, length, key, self.has_source)
 
     @property
     def transformers(self) -> list[Transformer]:

@@ -1,7 +1,7 @@
 """Looks inside a model: it runs the forward pass a layer at a time, and keeps what each layer records."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,10 @@ from pe_jax.encodings.walking import normalizes
 from pe_jax.kernels import arguments, hooks, reference, regions
 from pe_jax.kernels.call import MASKED, Operands, Options
 from pe_jax.models import streams
-from pe_jax.models.blocks import Attention, Block, BlockOutput, Hidden
+from pe_jax.models.blocks import Block, BlockOutput
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.layers import Hidden
+from pe_jax.models.mixers.attention import Attention
 from pe_jax.models.pattern import LayerKind
 from pe_jax.models.token_info import TokenInfo
 from pe_jax.models.transformer import run_layer
@@ -35,9 +37,13 @@ class Captured(NamedTuple):
     is_unread: bool  # whether nothing reads, and so nothing trains, any stream of `after` but the first
 
     @property
+    def mixer(self) -> Attention:
+        return cast(Attention, self.block.attention)
+
+    @property
     def params(self) -> Params:
         """The encoding's."""
-        return self.block.attention.encoding.get_value()
+        return self.mixer.encoding.get_value()
 
     def streams(self) -> list[tuple[int, str, Float[np.ndarray, "B T width"]]]:
         """Each named stream after this layer, numbered from 1. The first layer also gives its input, as 0."""
@@ -55,16 +61,14 @@ class Captured(NamedTuple):
         size = min(max(_LOGITS_AT_ONCE // (batch * heads * length), 1), len(rows))
         for start in range(0, len(rows), size):
             part = rows[start : start + size]
-            found = row_logits(
-                self.kind, self.block.attention, self.inputs, np.resize(part, size).astype(np.int32)
-            )
+            found = row_logits(self.kind, self.mixer, self.inputs, np.resize(part, size).astype(np.int32))
             yield part, np.asarray(found)[:, :, : len(part)]
 
     def attention(
         self, rows: Int[np.ndarray, "R"], *, with_sinks: bool = False
     ) -> Iterator[tuple[np.ndarray, Float[np.ndarray, "B H r T"]]]:
         """As `logits`, after the softmax. A row sums to 1, or `with_sinks` to its weights' real total."""
-        sinks = self.block.attention.sinks if with_sinks else None
+        sinks = self.mixer.sinks if with_sinks else None
         for part, logits in self.logits(rows):
             total = np.maximum(special.logsumexp(logits, axis=-1, keepdims=True), MASKED)  # of an empty row
             weights = np.exp(logits if with_sinks and not normalizes(self.kind.encoding) else logits - total)
@@ -82,9 +86,9 @@ def layers(model: LanguageModel, tokens: Int[np.ndarray, "B T"]) -> Iterator[Cap
     for number in range(body.config.layers):
         repeat, place = divmod(number, len(body.pattern))
         kind, before = body.pattern[place], x
-        block, (x, _, inputs, _) = _layer(kind, body.stacks[place], repeat, number, x, tags)
+        block, (x, _, mixed) = _layer(kind, body.stacks[place], repeat, number, x, tags)
         is_unread = number == body.config.layers - 1 and body.width < x.shape[2]
-        yield Captured(number, kind, block, before, x, inputs, is_unread)
+        yield Captured(number, kind, block, before, x, mixed.inputs, is_unread)
 
 
 @jax.jit
@@ -104,7 +108,7 @@ def _layer(
 @jax.jit(static_argnums=0)
 def row_logits(kind: LayerKind, attention: Attention, inputs: Layer, rows: Array) -> Float[Array, "B H R T"]:
     """The layer's own call of attention, for one query at a time."""
-    call, _ = attention.arguments(inputs, kind, TokenInfo.from_segments(inputs.x))
+    call = attention.bind(inputs, kind, TokenInfo.from_segments(inputs.x))[0].keywords
     queries = {name: call[name] for name in ("q", "side", "positions", "segment_ids")}
 
     def one(row: Array) -> Array:

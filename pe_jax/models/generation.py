@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -19,9 +18,9 @@ from pe_jax.encodings.limits import LONGEST
 from pe_jax.errors import require
 from pe_jax.kernels.sharded import BATCH
 from pe_jax.models import cpu, sharding
-from pe_jax.models.blocks import Hidden
-from pe_jax.models.cache import LayerCache
+from pe_jax.models.blocks import LayerCache
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.layers import Hidden
 from pe_jax.models.pattern import LayerKind
 from pe_jax.models.token_info import TokenInfo
 from pe_jax.models.transformer import Transformer, run_stacks
@@ -237,17 +236,7 @@ def _read_texts(model: LanguageModel, texts: list[Tokens], room: int, chunk: int
     return reader, hidden
 
 
-@jax.jit(static_argnums=(1, 2, 3))
-def empty_caches(body: Transformer, batch: int, capacity: int, stages: int = 1) -> list[LayerCache]:
-    """A cache for each place in the pattern, stacked as its weights are in one of `stages` equal parts."""
-    caches, token = [], jnp.zeros((batch, 1), jnp.int32)
-    tags = body.input(token, TokenInfo.from_segments(token))[1].tags
-    repeats = body.config.layers // len(body.pattern) // stages
-    for kind, stack in zip(body.pattern, body.stacks, strict=True):
-        empty = functools.partial(LayerCache.empty, body.config, kind, tags, batch=batch, capacity=capacity)
-        params = jax.tree.map(lambda x: x[:repeats], stack.attention.encoding.get_value())
-        caches.append(jax.vmap(empty, axis_size=repeats)(params))
-    return list(map(_laid_out, caches))
+empty_caches = jax.jit(Transformer.empty_caches, static_argnums=(1, 2, 3))
 
 
 @jax.jit
@@ -269,18 +258,12 @@ def run_stage(
     """Runs one stage's layers. Its weights come flattened, since flattening them would outlast a small layer."""
     config, pattern, structure = layout
     stacks, info = jax.tree.unflatten(structure, arrays), TokenInfo(**facts, consecutive=False)
-    x, after = run_stacks(config, pattern, stacks, x, info, caches, first=number * len(arrays[0]))
-    return x, list(map(_laid_out, after))
+    return run_stacks(config, pattern, stacks, x, info, caches, first=number * len(arrays[0]))
 
 
 @jax.jit
 def _leave(norm: Callable[[Hidden], Hidden], x: Hidden) -> Hidden:
     return norm(x)
-
-
-def _laid_out(cache: LayerCache) -> LayerCache:
-    k, v = (sharding.constrain(x, "cache") for x in cache.keys[:2])
-    return cache._replace(keys=cache.keys._replace(k=k, v=v))
 
 
 @jax.jit(static_argnums=2)

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pe_jax.data import per_token
 from pe_jax.errors import require
 from pe_jax.kernels import chips
-from pe_jax.models import blocks, cross_entropy, embeddings, sharding
+from pe_jax.models import cross_entropy, embeddings, layers, sharding
 from pe_jax.models.base import Model
-from pe_jax.models.blocks import Hidden
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.layers import Hidden
 from pe_jax.models.variants import MLPS
 
 _LOGITS_AT_ONCE = 2**25  # on one CPU device
@@ -32,7 +32,7 @@ class Transform(nnx.Module):
     """What BERT has around its table of logits: a layer and a norm before it, and a bias after."""
 
     def __init__(self, config: ModelConfig, width: int, vocab_size: int, key: PRNGKeyArray) -> None:
-        self.dense, self.norm = blocks.linear(config, width, width, nnx.Rngs(key)), blocks.norm(config, width)
+        self.dense, self.norm = layers.linear(config, width, width, nnx.Rngs(key)), layers.norm(config, width)
         self.activation, self.bias = MLPS[config.mlp].function, nnx.Param(jnp.zeros(vocab_size, jnp.float32))
 
     def __call__(self, hidden: Hidden) -> Hidden:

@@ -10,12 +10,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from pe_jax.encodings.base import Layer, Prepared
 from pe_jax.encodings.streams import Streams
 from pe_jax.errors import require
-from pe_jax.models import blocks
-from pe_jax.models.blocks import MLP, Hidden, Projections
+from pe_jax.models import blocks, layers
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.layers import MLP, Hidden
+from pe_jax.models.mixers import attention
 from pe_jax.models.pattern import LayerKind
 from pe_jax.models.token_info import TokenInfo
-from pe_jax.models.variants import LAYOUTS, MLPS, Branch
+from pe_jax.models.variants import MLPS, PreNorm
 
 
 class Norm(nnx.Module):
@@ -23,15 +24,15 @@ class Norm(nnx.Module):
 
     def __init__(self, config: ModelConfig, position_width: int) -> None:
         self.width, self.num_features = config.width, config.width + position_width
-        self.semantic = blocks.norm(config)
-        self.position = blocks.norm(config, position_width) if position_width else None
+        self.semantic = layers.norm(config)
+        self.position = layers.norm(config, position_width) if position_width else None
 
     def __call__(self, x: Hidden) -> Hidden:
         semantic = self.semantic(x[..., : self.width])
         return semantic if self.position is None else _join(semantic, self.position(x[..., self.width :]))
 
 
-class Attention(blocks.Attention):
+class Attention(attention.Attention):
     """One softmax for both streams: their queries, keys and values lie side by side in each head."""
 
     def __init__(self, config: ModelConfig, options: Streams, key: PRNGKeyArray) -> None:
@@ -39,22 +40,25 @@ class Attention(blocks.Attention):
         self.config, self.options = config, options
         head_width = config.head_dim or sum(widths) // config.heads
         self.semantic, self.position = (
-            Projections(config, key, width=width, head_width=head_width, value_width=width // config.heads)
+            attention.Projections(
+                config, key, width=width, head_width=head_width, value_width=width // config.heads
+            )
             for key, width in zip(keys, widths, strict=False)
         )
         self.encoding = nnx.Param(options.init(keys[2], num_heads=config.heads, head_dim=head_width))
-        self.sinks = blocks.sinks(config)
+        self.sinks = attention.sinks(config)
 
-    def project(self, x: Hidden, info: TokenInfo) -> Layer:
-        semantic = self.semantic.heads(x[..., : self.config.width])
-        q, k, v = self.position.heads(x[..., self.config.width :])
+    def inputs(self, x: Hidden, info: TokenInfo) -> Layer:
+        content, position = x[..., : self.config.width], x[..., self.config.width :]
+        semantic = self.semantic.queries(content), *self.semantic.keys_and_values(content)
+        q, (k, v) = self.position.queries(position), self.position.keys_and_values(position)
         if self.options.special_terms:  # which take the place of P
             is_special = (jnp.minimum(*info.neighbours) == 0)[..., None, None]
             q, k = jnp.where(is_special, 0, q), jnp.where(is_special, 0, k)
         q, k, v = map(_join, semantic, (q, k, v))
         return Layer(x, q * 2**0.5, k, v, info.positions)  # for the scale of one stream's head
 
-    def side_values(self, kind: LayerKind, layer: Layer, info: TokenInfo, carry: Any) -> Prepared:
+    def prepare(self, kind: LayerKind, layer: Layer, info: TokenInfo, carry: Any) -> Prepared:
         if not self.options.special_terms:
             return Prepared({}, {})
         return self.options.special(self.encoding.get_value(), *info.neighbours)
@@ -77,9 +81,9 @@ class SplitMLP(nnx.Module):
         own = max(hidden * options.width // total // 8 * 8, 8)
         require(own < hidden, f"model.mlp_width={hidden} leaves no units for the semantic stream")
         self.semantic = MLP(
-            config, first, (total if self.reads_both else config.width, hidden - own, config.width)
+            config, first, total if self.reads_both else config.width, hidden - own, config.width
         )
-        self.position = MLP(config, second, (total if self.reads_both else options.width, own, options.width))
+        self.position = MLP(config, second, total if self.reads_both else options.width, own, options.width)
 
     def __call__(self, x: Hidden) -> Hidden:
         semantic, position = (x, x) if self.reads_both else jnp.split(x, [self.width], axis=-1)
@@ -103,11 +107,11 @@ def block(config: ModelConfig, kind: LayerKind, key: PRNGKeyArray) -> blocks.Blo
         attention_norm=Norm(config, options.width),
         attention=Attention(config, options, attention_key),
         mlp_norm=Norm(config, options.width),
-        mlp=MLP(config, mlp_key, (total, hidden, total))
+        mlp=MLP(config, mlp_key, total, hidden, total)
         if is_mixed
         else SplitMLP(config, options, hidden, mlp_key),
         dropout=config.dropout,
-        layout=_onto_normed if options.residual == "normalised" else LAYOUTS["pre_norm"],
+        layout=_OntoNormed if options.residual == "normalised" else PreNorm,
     )
 
 
@@ -123,9 +127,10 @@ def split(x: Hidden, position_width: int) -> dict[str, Hidden]:
     return {"semantic": x[..., :-position_width], "position": x[..., -position_width:]}
 
 
-def _onto_normed(x: Hidden, branch: Branch) -> Hidden:
+class _OntoNormed(PreNorm):
     """The branch is added to its own input, in place of the stream."""
-    return branch.add(normed := branch.norm(x), branch.run(normed))
+
+    add = staticmethod(lambda norm, x, branch: norm(x) + branch)
 
 
 def _options(kind: LayerKind) -> Streams:

@@ -16,6 +16,7 @@ class TokenInfo(NamedTuple):
     layer: Int[Array, ""] | int = 1  # the one that is running, from 1
     coordinates: Any = None  # of an image's patches
     types: Any = None  # with `model.token_types`, each token's. By default all are 0
+    repeat: Any = None  # in decoding, the running layer's place in the stacks of caches
 
     @classmethod
     def from_segments(cls, like: Array, segment_ids: Int[Array, "B T"] | None = None) -> "TokenInfo":
@@ -32,12 +33,12 @@ class TokenInfo(NamedTuple):
     def documents(self) -> Int[Array, "B T"]:
         return jnp.ones_like(self.positions) if self.segment_ids is None else self.segment_ids
 
-    def segments(self, chunk: int | None, *, is_cached: bool = False) -> Int[Array, "B T"] | None:
+    def segments(self, chunk: int | None) -> Int[Array, "B T"] | None:
         """The segments, cut again wherever position // chunk changes. A cache has one document in a row."""
         if chunk is None:
             return self.segment_ids
         ids, numbers = self.documents, self.positions // chunk
-        if not is_cached:
+        if self.repeat is None:
             starts = (ids != jnp.roll(ids, 1, axis=1)) | (numbers != jnp.roll(numbers, 1, axis=1))
             numbers = jnp.cumsum(starts, axis=1, dtype=jnp.int32)
         return jnp.where(ids == 0, 0, 1 + numbers)

@@ -1,7 +1,7 @@
 """A transformer, causal or not, from tokens to hidden states."""
 
-import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,20 +10,26 @@ from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_jax.data import per_token
-from pe_jax.encodings.base import Encoding, apply_input
-from pe_jax.encodings.compose import Compose, walk
-from pe_jax.encodings.extensions.base import Extension
+from pe_jax.encodings.base import apply_input
 from pe_jax.encodings.limits import check_length
-from pe_jax.encodings.nope import NoPE
 from pe_jax.errors import require
 from pe_jax.kernels import chips
-from pe_jax.models import blocks, cpu, embeddings, remat, sharding, streams, weights
-from pe_jax.models.blocks import Block, BlockOutput, Hidden
-from pe_jax.models.cache import Keys, LayerCache
+from pe_jax.models import cpu, embeddings, layers, remat, sharding, weights
+from pe_jax.models.blocks import NO_CACHE, Block, BlockOutput, LayerCache
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.layers import Hidden
 from pe_jax.models.pattern import LayerKind
 from pe_jax.models.token_info import TokenInfo
-from pe_jax.models.variants import NoNorm
+
+_TYPE_TABLE = 1  # folded into the embeddings' key
+
+
+class Parts(NamedTuple):
+    """What `assembly` chooses for a transformer."""
+
+    pattern: tuple[LayerKind, ...]
+    block: Callable[[LayerKind, PRNGKeyArray], Block]
+    final_norm: Any
 
 
 class Specials(NamedTuple):
@@ -39,60 +45,35 @@ class Specials(NamedTuple):
 
 
 class Transformer(nnx.Module):
-    """Repeats a pattern of layers, each with its own encoding and window.
+    """Embeds the tokens, repeats a pattern of layers, and normalises the result.
 
-    `stacks[i]` holds the weights of the pattern's ith layer for all repeats, along a leading axis. The repeats
-    are scanned, and `_unrolls` says where the scan is unrolled. The first layer's encoding supplies `input` and `tag`.
+    `stacks[i]` holds the weights of the pattern's ith layer for all repeats, along a leading axis. The encoding of
+    the first layer may also act on the embeddings, and `encoding` holds its parameters for that.
     """
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        vocab_size: int,
-        length: int,
-        key: PRNGKeyArray,
-        has_source: bool = False,
-    ) -> None:
+    def __init__(self, config: ModelConfig, parts: Parts, vocab_size: int, key: PRNGKeyArray) -> None:
         embed_key, encoding_key, layers_key = jax.random.split(key, 3)
-        self.config, self.pattern = config, config.pattern(length)
-        first = self.pattern[0].encoding
-        for place, (encoding, *_) in enumerate(self.pattern, 1):
-            require(
-                encoding == first or not (encoding.has("input") or encoding.token_inputs),
-                f"{encoding} acts on the model's input, so it belongs in the first layer's encoding",
-            )
-            require(
-                encoding.least_layers <= config.layers - len(self.pattern) + place,
-                f"{encoding} needs more than {config.layers} layers",
-            )
-            require(config.causal or not encoding.causal_only, f"{encoding} needs model.causal=true")
-            require(
-                not any(part.stream_width for part, _ in walk(encoding))
-                or (first.stream_width and {kind.encoding for kind in self.pattern} == {first}),
-                "an encoding with a stream of its own, such as streams, must be alone and in every layer",
-            )
-        block = (
-            streams.block if first.stream_width else functools.partial(blocks.block, has_source=has_source)
-        )
+        self.config, self.pattern = config, parts.pattern
+
         named = config.special_tokens
-        require(all(0 <= x < vocab_size for x in named), f"model.special_tokens must be under {vocab_size}")
+        require(
+            all(0 <= token < vocab_size for token in named),
+            f"model.special_tokens must be under {vocab_size}",
+        )
         self.specials = Specials(*named) if named else Specials.after(vocab_size)
-        self.embed = embeddings.token_table(
-            config, vocab_size + 3 * (not config.causal and not named), embed_key
-        )
-        self.types = (
-            embeddings.table(config, config.token_types, jax.random.fold_in(embed_key, 1))
-            if config.token_types
-            else None
-        )
-        self.embed_norm = blocks.norm(config) if config.embedding == "normed" else None
-        self.encoding = nnx.Param(first.init_input(encoding_key, model_dim=config.width))
+        added_tokens = 0 if config.causal or named else len(self.specials)
+        self.embed = embeddings.token_table(config, vocab_size + added_tokens, embed_key)
+        types_key = jax.random.fold_in(embed_key, _TYPE_TABLE)
+        self.types = embeddings.table(config, config.token_types, types_key) if config.token_types else None
+        self.embed_norm = layers.norm(config) if config.embedding == "normed" else None
+        self.encoding = nnx.Param(self.pattern[0].encoding.init_input(encoding_key, model_dim=config.width))
+
         keys = jax.random.split(layers_key, config.layers).reshape(-1, len(self.pattern))
         self.stacks = nnx.List(
-            jax.vmap(functools.partial(block, config, kind))(keys[:, place])
+            jax.vmap(functools.partial(parts.block, kind))(keys[:, place])
             for place, kind in enumerate(self.pattern)
         )
-        self.norm = streams.final_norm(config, self.pattern[0]) if first.stream_width else _final_norm(config)
+        self.norm = parts.final_norm
 
     def __call__(
         self,
@@ -109,7 +90,8 @@ class Transformer(nnx.Module):
             info = TokenInfo.from_segments(tokens, segment_ids)
         else:
             info = TokenInfo(positions, segment_ids, consecutive=False)
-        return self.run(tokens, info._replace(types=types), key=key)[0]
+        hidden, _ = self.run(tokens, info._replace(types=types), key=key)
+        return hidden
 
     def run(
         self,
@@ -118,31 +100,43 @@ class Transformer(nnx.Module):
         caches: list[LayerCache] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> tuple[Hidden, list[LayerCache]]:
-        """The final states, and the caches, stacked as the weights are, with these tokens added."""
+        """The final states, and the caches with these tokens added."""
         x, info = self.input(tokens, info)
-        x = blocks.dropout(x, self.config.dropout, blocks.fold(key, self.config.layers))
-        x, after = run_stacks(self.config, self.pattern, list(self.stacks), x, info, caches, key)
-        return self.norm(x), after
+        x = layers.dropout(x, self.config.dropout, layers.fold(key, self.config.layers))
+        x, caches = run_stacks(self.config, self.pattern, list(self.stacks), x, info, caches, key)
+        return self.norm(x), caches
 
     def input(self, tokens: Int[Array, "B T"], info: TokenInfo) -> tuple[Hidden, TokenInfo]:
-        """What the first layer reads, and `info` with what the layers are to know of the tags."""
-        encoding = self.pattern[0].encoding
-        params = jax.tree.map(_widened, self.encoding.get_value())
+        """What the first layer reads, and `info` with what the encoding's `tag` hook leaves for the layers."""
         if info.segment_ids is not None:  # so that no hook of any layer reads what the padding held
-            tokens, positions = (jnp.where(info.segment_ids != 0, x, 0) for x in (tokens, info.positions))
-            info = info._replace(positions=positions)
-        x, tags = apply_input(
-            encoding, params, self.embedded(tokens), info.positions, per_token.inputs(tokens)
-        )
+            is_real = info.segment_ids != 0
+            tokens = jnp.where(is_real, tokens, 0)
+            info = info._replace(positions=jnp.where(is_real, info.positions, 0))
+        x = self.embedded(tokens)
+        params = jax.tree.map(_widened, self.encoding.get_value())
+        x, tags = apply_input(self.pattern[0].encoding, params, x, info.positions, per_token.inputs(tokens))
         if self.types is not None:
             types = jnp.zeros_like(tokens) if info.types is None else info.types
-            x += self.types.embedding[...][types].astype(x.dtype)
-        return x if self.embed_norm is None else self.embed_norm(x), info._replace(tags=tags)
+            x = x + self.types.embedding[...][types].astype(x.dtype)
+        if self.embed_norm is not None:
+            x = self.embed_norm(x)
+        return x, info._replace(tags=tags)
 
     def embedded(self, tokens: Int[Array, "B T"]) -> Hidden:
-        x = embeddings.look_up(self.embed.embedding[...].astype(self.config.dtype), per_token.ids(tokens))
-        x = sharding.constrain(x, "residual")
+        table = self.embed.embedding[...].astype(self.config.dtype)
+        x = sharding.constrain(embeddings.look_up(table, per_token.ids(tokens)), "residual")
         return x * self.config.width**0.5 if self.config.embedding == "scaled" else x
+
+    def empty_caches(self, batch: int, capacity: int, stages: int = 1) -> list[LayerCache]:
+        """A cache for each place in the pattern, stacked as its weights are in one of `stages` equal parts."""
+        token = jnp.zeros((batch, 1), jnp.int32)
+        _, info = self.input(token, TokenInfo.from_segments(token))
+        repeats = self.config.layers // len(self.pattern) // stages
+        caches = []
+        for kind, stack in zip(self.pattern, self.stacks, strict=True):
+            empty = functools.partial(Block.empty_cache, kind=kind, info=info, capacity=capacity)
+            caches.append(jax.vmap(empty)(jax.tree.map(lambda x: x[:repeats], stack)))
+        return caches
 
     @property
     def token_inputs(self) -> tuple[str, ...]:
@@ -150,13 +144,8 @@ class Transformer(nnx.Module):
         return self.pattern[0].encoding.token_inputs
 
     @property
-    def stream_width(self) -> int:
-        """Of the position stream, which is 0 but in the three-stream encoder."""
-        return self.pattern[0].encoding.stream_width
-
-    @property
     def width(self) -> int:
-        """Of the final states."""
+        """The width of the final states."""
         return self.norm.num_features
 
     @property
@@ -172,42 +161,19 @@ class Transformer(nnx.Module):
         """Fixes whatever in the encodings depends on the total length."""
         self.pattern = tuple(kind._replace(encoding=kind.encoding.at_length(length)) for kind in self.pattern)
 
-    def add_to_global_layers(self, added: Encoding) -> None:
-        """Gives each layer that sees the whole sequence one more encoding, which has no parameters.
-
-        It is composed after the layer's own or, if it is an extension, wraps any but NoPE.
-        """
-        pattern = list(self.pattern)
-        require(not self.stream_width, f"{pattern[0]} cannot be joined with {added}")
-        for place, (stack, kind) in enumerate(zip(self.stacks, self.pattern, strict=True)):
-            if kind.window is not None or (isinstance(added, Extension) and kind.encoding == NoPE()):
-                continue
-            own = kind.encoding
-            joined = (
-                dataclasses.replace(added, of=own) if isinstance(added, Extension) else Compose(own, added)
-            )
-            pattern[place] = kind._replace(encoding=joined)
-            for owner in [stack.attention, self][: 2 if place == 0 else 1]:  # this holds `input`'s
-                owner.encoding = nnx.Param({"0": owner.encoding.get_value(), "1": {}})
-        self.pattern = tuple(pattern)
-
     def project(self) -> None:
-        """Moves the encodings' parameters back into their valid ranges."""
-        for stack, kind in zip(self.stacks, self.pattern, strict=True):
-            params = stack.attention.encoding
-            if jax.tree.leaves(params):
-                params.set_value(jax.vmap(kind.encoding.project)(params.get_value()))
+        """Moves constrained parameters back into their valid ranges."""
+        for kind, stack in zip(self.pattern, self.stacks, strict=True):
+            stack.attention.project(kind)
 
     def flops_per_token(self, length: int) -> float:
-        """The matrix products of one forward pass. Masked pairs, and what an encoding adds, do not count."""
-        config, named = self.config, weights.split(self.stacks)[1]
-        total = 2.0 * sum(x.size for name, x in named.items() if weights.is_matrix(name))
+        """The FLOPs of one forward pass's matrix products."""
+        _, named = weights.split(self.stacks)
+        flops = 2.0 * sum(weight.size for name, weight in named.items() if weights.is_matrix(name))
+        repeats = self.config.layers // len(self.pattern)
         for kind, stack in zip(self.pattern, self.stacks, strict=True):
-            reach, span = (min(size or length, length) for size in (kind.window, kind.chunk))
-            behind = reach - reach * (reach - 1) / (2 * span)  # the mean over queries, with their own keys
-            mean_keys = behind if config.causal else 2 * behind - 1
-            total += 2 * stack.attention.pair_width * mean_keys * config.layers / len(self.pattern)
-        return total
+            flops += repeats * stack.attention.mixing_flops(kind, length)
+        return flops
 
 
 def run_stacks(
@@ -221,46 +187,37 @@ def run_stacks(
     first: Array | int = 0,
 ) -> tuple[Hidden, list[LayerCache]]:
     """Scans the repeats of the pattern that `stacks` hold, which start at the repeat numbered `first`."""
+    is_gpu_training = key is not None and chips.current().platform == "gpu"
 
-    def layer(kind: LayerKind, block: Block, number: Array, cache: Any, x: Hidden) -> tuple[Hidden, Any]:
-        return run_layer(kind, block, number, x, info, cache, key)[:2]
+    def one_layer(
+        place: int, repeat: Array, block: Block, x: Hidden, cache: LayerCache
+    ) -> tuple[Hidden, LayerCache]:
+        number = (first + repeat) * len(pattern) + place
+        in_stack = info if caches is None else info._replace(repeat=repeat)
+        output = run_layer(pattern[place], block, number, x, in_stack, cache, key)
+        return output.x, output.cache
 
-    def repeat(carry: tuple[Hidden, Any], scanned: tuple[Array, list[Block], Any]) -> Any:
-        (x, keys), (index, own, rest) = carry, scanned
-        after = _joined(keys, rest, index) or [None] * len(pattern)
-        for place, (kind, block) in enumerate(zip(pattern, own, strict=True)):
-            run, number = functools.partial(layer, kind), (first + index) * len(pattern) + place
-            block, x = _in_turn(block, x) if key is not None else (block, x)
-            x, after[place] = remat.checkpoint(run, config.remat)(block, number, after[place], x)
-        keys, rest = _apart(after)
-        return (x, keys), rest
+    def one_repeat(
+        carry: tuple[Hidden, list[LayerCache]], scanned: tuple[Array, list[Block]]
+    ) -> tuple[Any, None]:
+        x, old_caches = carry
+        repeat, blocks = scanned
+        new_caches = []
+        for place, block in enumerate(blocks):
+            if is_gpu_training:  # XLA would put off this layer's gradients, and hold their inputs meanwhile
+                block, x = jax.lax.optimization_barrier((block, x))
+            layer = remat.checkpoint(functools.partial(one_layer, place), config.remat)
+            x, cache = layer(repeat, block, x, old_caches[place])
+            new_caches.append(cache)
+        return (x, new_caches), None
 
-    # The keys are carried, where they change in place. What is scanned is copied in and out.
-    (keys, rest), indices = _apart(caches or []), jnp.arange(len(jax.tree.leaves(stacks)[0]))
-    unroll = _unrolls(config.layers, is_training=key is not None)
-    (x, keys), rest = jax.lax.scan(repeat, (x, keys), (indices, stacks, rest), unroll=unroll)
-    return x, _joined(keys, rest)
-
-
-def _unrolls(layers: int, is_training: bool) -> bool:
-    """A scan copies what each layer saves for the backward pass. Up to some depth, that costs more than compiling."""
-    if chips.current().platform == "gpu":
-        return is_training and layers <= 48
-    return cpu.is_target() and layers <= 8
-
-
-def _in_turn(block: Block, x: Hidden) -> tuple[Block, Hidden]:
-    """Has a GPU finish a layer's gradients before the next. It would put some off, and hold their inputs meanwhile."""
-    return jax.lax.optimization_barrier((block, x)) if chips.current().platform == "gpu" else (block, x)
-
-
-def _apart(caches: list[Any]) -> tuple[list[Keys], list[LayerCache]]:
-    given = [cache for cache in caches if cache is not None]
-    return [cache.keys for cache in given], [cache._replace(keys=None, repeat=None) for cache in given]
-
-
-def _joined(keys: list[Keys], rest: list[LayerCache], repeat: Array | None = None) -> list[Any]:
-    return [cache._replace(keys=own, repeat=repeat) for own, cache in zip(keys, rest, strict=True)]
+    # A scan copies what each layer saves for the backward pass. Up to some depth, that costs more than compiling.
+    unroll = config.layers <= 48 if is_gpu_training else cpu.is_target() and config.layers <= 8
+    # The caches are carried, where they change in place. What is scanned would be copied in and out.
+    carry = x, caches or [NO_CACHE] * len(pattern)
+    repeats = jnp.arange(len(jax.tree.leaves(stacks)[0]))
+    carry, _ = jax.lax.scan(one_repeat, carry, (repeats, stacks), unroll=unroll)
+    return carry
 
 
 def run_layer(
@@ -269,16 +226,11 @@ def run_layer(
     number: Array | int,
     x: Hidden,
     info: TokenInfo,
-    cache: LayerCache | None = None,
+    cache: LayerCache = NO_CACHE,
     key: PRNGKeyArray | None = None,
 ) -> BlockOutput:
-    """The layer of this number, from 0. `run_stacks` scans it, and `capture.layers` calls it layer by layer."""
-    return block(x, kind, info._replace(layer=number + 1), cache, blocks.fold(key, number))
-
-
-def _final_norm(config: ModelConfig) -> Any:
-    """A post-norm block ends with one already."""
-    return NoNorm(config.width) if config.block == "post_norm" else blocks.norm(config)
+    """Runs the layer of this number, from 0."""
+    return block(x, kind, info._replace(layer=number + 1), cache, layers.fold(key, number))
 
 
 def _widened(x: Array) -> Array:

@@ -9,24 +9,49 @@ from flax import nnx
 from jaxtyping import Array
 
 
-class Branch(NamedTuple):
-    """Attention or an MLP, with what it needs to join the residual stream."""
+class PreNorm:
+    """Where a block's norms go. The stream after a branch is `add(x, branch_output(branch(branch_input(x))))`."""
 
-    run: Callable[[Array], Array]
-    norm: Any
-    add: Callable[[Array, Array], Array]  # the sum of a stream and a branch, with dropout on the branch
-    start: Array  # the stream as the block got it
+    @staticmethod
+    def branch_input(norm: Any, x: Array, start: Array) -> Array:
+        """`start` is the stream as it was before the block's mixer."""
+        return norm(x)
+
+    @staticmethod
+    def branch_output(norm: Any, branch: Array) -> Array:
+        return branch
+
+    @staticmethod
+    def add(norm: Any, x: Array, branch: Array) -> Array:
+        return x + branch
 
 
-Layout = Callable[[Array, Branch], Array]
+class PostNorm(PreNorm):
+    branch_input = staticmethod(lambda norm, x, start: x)
+    add = staticmethod(lambda norm, x, branch: norm(x + branch))
 
-# `model.block`: the stream after a branch, from the stream before it.
-LAYOUTS: dict[str, Layout] = {
-    "pre_norm": lambda x, f: f.add(x, f.run(f.norm(x))),
-    "post_norm": lambda x, f: f.norm(f.add(x, f.run(x))),
-    "output_norm": lambda x, f: f.add(x, f.norm(f.run(x))),
-    "sandwich": lambda x, f: f.add(x, f.norm.after(f.run(f.norm.before(x)))),
-    "parallel": lambda x, f: f.add(x, f.run(f.norm(f.start))),
+
+class OutputNorm(PreNorm):
+    branch_input = staticmethod(lambda norm, x, start: x)
+    branch_output = staticmethod(lambda norm, branch: norm(branch))
+
+
+class SandwichNorm(PreNorm):
+    branch_input = staticmethod(lambda norm, x, start: norm.before(x))
+    branch_output = staticmethod(lambda norm, branch: norm.after(branch))
+
+
+class Parallel(PreNorm):
+    branch_input = staticmethod(lambda norm, x, start: norm(start))
+
+
+# `model.block`.
+LAYOUTS = {
+    "pre_norm": PreNorm,
+    "post_norm": PostNorm,
+    "output_norm": OutputNorm,
+    "sandwich": SandwichNorm,
+    "parallel": Parallel,
 }
 
 

@@ -22,7 +22,7 @@ from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
 from pe_jax.errors import UserError, require, require_choice
 from pe_jax.evaluation.loaded import LoadedModel
-from pe_jax.models import pattern, precision, sharding, weights
+from pe_jax.models import assembly, pattern, precision, sharding, weights
 from pe_jax.models.checked import with_checked_kernels
 from pe_jax.models.config import DTYPES
 from pe_jax.models.heads.tagged import MODES, TaggedDecoder
@@ -416,7 +416,7 @@ class Scaled(Wrapper):
         change = parse.adaptation(self._scaling, self.train_length)
         for each in model.transformers:
             if isinstance(change, Encoding):
-                each.add_to_global_layers(change)
+                assembly.add_to_global_layers(each, change)
             elif change is not None:
                 each.pattern = pattern.scaled(each.pattern, change)
         return model

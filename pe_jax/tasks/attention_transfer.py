@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from pe_jax.errors import require
-from pe_jax.models import blocks, remat
-from pe_jax.models.blocks import Block, Hidden
+from pe_jax.models import layers, remat
+from pe_jax.models.blocks import Block
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.layers import Hidden
 from pe_jax.models.token_info import TokenInfo
 from pe_jax.models.transformer import Transformer, run_layer
 from pe_jax.tasks.base import Batch
@@ -47,10 +48,10 @@ def layer_errors(
     def layer(place: int, ours: Block, theirs: Block, number: Array, x: Hidden) -> tuple[Hidden, Array]:
         wanted = run_layer(teacher.pattern[place % len(teacher.pattern)], theirs, number, x, info)
         own, kind = info._replace(layer=number + 1), student.pattern[place % len(student.pattern)]
-        heads = ours.attention.project(wanted.attention_inputs.x, own)
-        found, _ = ours.attention(heads, kind, own, None, blocks.fold(key, number))
+        found = ours.attention(wanted.mixed.inputs.x, kind, own, None, layers.fold(key, number)).output
         error, size = (
-            jnp.square(each.astype(jnp.float32)).sum(axis=-1) for each in (found - wanted.attended, wanted.x)
+            jnp.square(each.astype(jnp.float32)).sum(axis=-1)
+            for each in (found - wanted.mixed.output, wanted.x)
         )
         return wanted.x, (error / size).sum()
 

@@ -16,6 +16,7 @@ from pe_jax.data.config import DataConfig
 from pe_jax.data.prepared import mixture
 from pe_jax.data.prepared.dataset import Dataset, Split
 from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.errors import require
 from pe_jax.models.base import Model
 from pe_jax.models.config import ModelConfig
 
@@ -108,6 +109,14 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def model(self, config: ModelConfig, key: PRNGKeyArray) -> Model:
         """A new model."""
+
+    def check_inputs(self, model: ModelConfig) -> None:
+        """Raises unless the data has every per-token input that the model reads."""
+        require(
+            "tags" in self.token_inputs or "tags" not in model.token_inputs,
+            f"model.encoding={model.encoding} reads tags, and this task's data has none: "
+            "use task=language, masked, classify or glue, with data.parser or CoNLL-U",
+        )
 
     @abc.abstractmethod
     def loss(

@@ -28,7 +28,7 @@ GPU: Options = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     "xla_gpu_all_gather_combine_threshold_bytes": _BUCKET,
     "xla_gpu_all_reduce_combine_threshold_bytes": _BUCKET,
-    "xla_gpu_reduce_scatter_combine_threshold_bytes": _BUCKET // 8,  # of what one card keeps
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": _BUCKET // 32,  # of what one card keeps
 }
 
 # The flags that MaxText documents for overlapping all-gathers, and the sums of data parallelism, with products.

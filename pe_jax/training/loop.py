@@ -2,43 +2,23 @@
 
 import contextlib
 import dataclasses
-import itertools
-import logging
 import math
-import signal
-import threading
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Mapping
+from typing import NamedTuple
 
 import jax
-import optax
 from etils import epath
 
 from pe_jax import hosts, storage
-from pe_jax.config.sections import Config, Stage, flatten
-from pe_jax.errors import RunError, UserError, optional, require
-from pe_jax.evaluation.measures import schedule
-from pe_jax.kernels.checks import preflight
-from pe_jax.kernels.dispatch import Choice
-from pe_jax.models import sharding
+from pe_jax.config.sections import Config, Stage
+from pe_jax.errors import RunError
 from pe_jax.models.checked import with_checked_kernels
-from pe_jax.runs import checkpoints, code, run
-from pe_jax.tasks.base import Batch, Task
-from pe_jax.training import batches, inputs, limits, stages, trackers, warm_start
+from pe_jax.models.weights import Weights
+from pe_jax.runs import checkpoints, run
+from pe_jax.tasks.base import Batch
+from pe_jax.training import batches, signals, trackers
 from pe_jax.training.monitor import Monitor
 from pe_jax.training.step import Program, State
-
-log = logging.getLogger(__name__)
-
-
-class Interrupted(RunError):
-    """A signal stopped the run, after its state was saved."""
-
-    def __init__(self, number: int, step: int) -> None:
-        super().__init__(
-            f"stopped by {signal.Signals(number).name} and saved at step {step}; run again to resume"
-        )
-        self.exit_status = 128 + number
 
 
 class Diverged(RunError):
@@ -49,229 +29,123 @@ class Diverged(RunError):
         self.step = step
 
 
-class Trainer:
-    """A run that is ready to go. Making one prepares the data and raises on bad input, but stores no run.
+class _Queued(NamedTuple):
+    """A step that the devices may not have finished."""
 
-    Args:
-        config: The run's settings.
-        optimizer: Replaces the optimiser, the schedule and the clipping that the config names.
-        on_metrics: Is called on the leader with each row of `metrics.jsonl`, as it is logged.
-    """
+    step: int
+    metrics: dict[str, jax.Array]
+    signal: jax.Array | int  # the greatest that any host had received, or 0
 
-    def __init__(
-        self,
-        config: Config,
-        optimizer: optax.GradientTransformation | None = None,
-        on_metrics: trackers.OnMetrics | None = None,
-    ) -> None:
-        require(on_metrics is None or callable(on_metrics), "on_metrics= takes a function of one row")
-        self._on_metrics = on_metrics
-        _agree(config)
-        mesh, folder = stages.make_mesh(config), storage.path(config.run_dir)
-        task = run.with_stored_tokenizer(config, folder).make_task()
-        if run.is_run(folder):
-            task.stored_data = run.Run(folder).manifest["data"]
-        self._programs = stages.programs(config, task, mesh, optimizer)
-        for program in self._programs:
-            limits.check(program)
-        lowered = None
-        if task.stored_data is None:
-            config.model.enforce_contract(task.length)
-            lowered = self._lower()  # the slowest check, but quicker than preparing a new run's data
-        with hosts.together():  # the leader prepares the data, and the others then find it ready
-            if hosts.is_leader():
-                task.size("train")
-        task.size("train")
-        for name, corpus in task.corpora().items():
-            _check_size(name, corpus, config)
-        hosts.agree(
-            {"the digest of the data": task.dataset.hash[:12]} | code.digests_of(code.modules_of(config))
-        )
-        require(
-            "tags" in task.token_inputs or "tags" not in config.model.token_inputs,
-            f"model.encoding={config.model.encoding} reads tags, and this task's data has none: "
-            "use task=language, masked, classify or glue, with data.parser or CoNLL-U",
-        )
-        self.config = run.resolve(config, task.dataset)
-        run.check_available(self.config, task.dataset)
-        self._first_state = warm_start.plan(self.program)
-        self._evaluations = schedule.for_task(config.eval, task, self.program.abstract_model)
-        if config.train.tensorboard:
-            optional("tensorboardX", "tensorboard")
-        if config.train.wandb:
-            optional("wandb", "wandb")
-        self._lowered, self._choices = lowered or self._lower()
 
-    @property
-    def program(self) -> Program:
-        """That of the last and longest stage."""
-        return self._programs[-1]
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Steps, logs, evaluates and saves. There is a program, and its lowered step, for each of `train.stages`."""
 
-    def train(self) -> None:
-        """Trains to the last step, from the newest checkpoint if there is one."""
-        with run.claim(self.config, self.program.task.dataset) as folder, jax.set_mesh(self.program.mesh):
-            loaded = checkpoints.load_newest(folder / run.CHECKPOINTS, self.program.state._asdict())
-            start = loaded[0] if loaded else 0
-            if start == self.config.train.steps:
-                log.info("%s is finished, at step %d; these are its stored results.", folder, start)
-                if (
-                    dataclasses.replace(run.Run(folder).written.eval, every=self.config.eval.every)
-                    != self.config.eval
-                ):
-                    log.warning(
-                        "They were measured with other `eval` keys. For these, run eval.py on %s.", folder
-                    )
-                return
-            self._check_kernels()
-            fixed = {"teacher": teacher.load()} if (teacher := self.program.teacher) else {}
-            self._announce(folder, start)
-            try:
-                self._run(folder, start, State(**loaded[1]) if loaded else self._first_state(), fixed)
-            except Diverged as error:
-                with hosts.together():
-                    if hosts.is_leader():
-                        run.mark_diverged(folder, error.step)
-                raise
+    config: Config
+    folder: epath.Path
+    programs: list[Program]
+    lowered: list[jax.stages.Lowered]
+    evaluations: Mapping[str, Callable]
+    on_metrics: trackers.OnMetrics | None
 
-    def _lower(self) -> tuple[list[jax.stages.Lowered], list[Choice]]:
-        """The step of each stage, and all the attention that they use."""
-        found = [program.lower() for program in self._programs]
-        return [lowered for lowered, _ in found], [choice for _, own in found for choice in own]
+    def run(self, state: State, start: int, teacher: Weights | None = None) -> None:
+        """Trains from `state`, which has had `start` steps, to the last step."""
+        train, last = self.config.train, self.config.train.steps
+        programs = dict(zip(train.stages, self.programs, strict=True))
+        # Every length is compiled now, so that one which cannot be stops the run at once.
+        ahead = zip(train.stages, self.lowered, strict=True)
+        train_steps = {stage: lowered.compile() for stage, lowered in ahead if stage.steps.stop > start}
+        over_hosts = hosts.maximum(self.programs[-1].mesh)
 
-    def _check_kernels(self) -> None:
-        for fallback in preflight.fallbacks(self._choices):
-            if preflight.passes(self._choices):
-                return
-            log.error("Training with %r instead.", fallback)
-            config, task, mesh = self.config, self.program.task, self.program.mesh
-            safe = dataclasses.replace(config, model=dataclasses.replace(config.model, attention=fallback))
-            self._programs = stages.programs(safe, task, mesh, self.program.optimizer)
-            self._lowered, self._choices = self._lower()
-
-    def _announce(self, folder: epath.Path, start: int) -> None:
-        mesh = self.program.mesh
-        facts = {
-            "parameters": self.program.parameters,
-            "loss": self.program.task.trained_on or self.program.abstract_model.trained_on,
-            "devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
-            "mesh": sharding.describe(mesh.shape),
-            "attention": "; ".join(preflight.describe(self._choices)),
-            **({"teacher_step": self.program.teacher.step} if self.program.teacher else {}),
-        }
-        with hosts.together():
-            if hosts.is_leader():
-                run.describe(folder, self.config, self.program.task.dataset, facts, start)
-        log.info("Resuming %s from step %d" if start else "Training %s from step %d", folder, start)
-        log.info("  {parameters:,} parameters on {devices} ({mesh}); attention: {attention}".format(**facts))
-        if (task := self.program.task).dataset.parts:
-            whole = batches.epochs(task, self.config.train.steps * self.program.config.train.batch_size)
-            log.info(
-                "  epochs in all: %s",
-                ", ".join(f"{x:.3g} of {key.partition('/')[2]}" for key, x in whole.items()),
+        with contextlib.ExitStack() as stack:
+            received = stack.enter_context(signals.collected())
+            saver = stack.enter_context(
+                contextlib.closing(checkpoints.Saver(self.folder / run.CHECKPOINTS, train))
             )
-
-    def _run(self, folder: epath.Path, start: int, state: State, fixed: dict[str, Any]) -> None:
-        config, agree, last = self.config, hosts.maximum(self.program.mesh), self.config.train.steps
-        # A later length that cannot compile stops the run now.
-        ahead = zip(config.train.stages, self._programs, self._lowered, strict=True)
-        compiled = {stage: (program, x.compile()) for stage, program, x in ahead if stage.steps.stop > start}
-        with (
-            _signals() as received,
-            contextlib.closing(checkpoints.Saver(folder / run.CHECKPOINTS, config.train)) as saver,
-            contextlib.closing(self._batches(start)) as stream,
-            Monitor(self.program, folder, start) as monitor,
-            self._listeners(folder, start) as listeners,
-        ):
+            stream = stack.enter_context(contextlib.closing(self._batches(start)))
+            monitor = stack.enter_context(Monitor(self.programs[-1], self.folder, start))
+            listeners = [monitor.record, *self._trackers(stack, start)]
             hosts.exchange(topic="about to train")  # compiling and loading take some hosts longer
             with monitor.paused(start):
-                initial = self._evaluate(folder, state, 0) if start == 0 and config.init_from else {}
+                initial_scores = self._evaluate(state, 0) if start == 0 and self.config.init_from else {}
+
             previous = None
             for step, (stage, batch) in enumerate(monitor.timing(stream), start + 1):
-                program, train_step = compiled[stage]
+                program = programs[stage]
                 monitor.before(step)
-                state, metrics = train_step(state, batch | fixed, program.seed_and_step(step - 1))
+                inputs = batch if teacher is None else batch | {"teacher": teacher}
+                state, metrics = train_steps[stage](state, inputs, program.seed_and_step(step - 1))
+                queued = _Queued(step, metrics, over_hosts(max(received, default=0)))
+
                 # Only the step before is waited for, so that the devices always have work queued.
-                current, stop = (step, metrics, agree(max(received, default=0))), 0
+                signal = 0
                 if previous is not None:
-                    _finite(*previous[:2])
-                    stop = int(previous[2])
-                previous = current
+                    _finite(previous.step, previous.metrics)
+                    signal = int(previous.signal)
+                previous = queued
                 saver.poll()
 
-                evaluates = step == last or step % (config.eval.every or last) == 0
-                saves = stop or step == last or step % config.train.checkpoint_every == 0
-                is_edge = step in (stage.steps.start + 1, stage.steps.stop)
-                logs = evaluates or is_edge or step % config.train.log_every == 0
+                evaluates = step == last or step % (self.config.eval.every or last) == 0
+                saves = signal or step == last or step % train.checkpoint_every == 0
+                is_first_or_last = step in (stage.steps.start + 1, stage.steps.stop)
+                logs = evaluates or is_first_or_last or step % train.log_every == 0
                 if not (logs or saves):
                     continue
-                row = {"step": step, **_finite(step, metrics), **monitor.throughput(step, program)}
+
+                row = {"step": step} | _finite(step, metrics) | monitor.throughput(step, program)
                 with monitor.paused(step):
+                    if step == 1 and initial_scores:
+                        _log(listeners, {"step": 0, "loss": row["loss"]} | initial_scores)
                     if logs:
-                        row |= self._progress(stage, step)
-                        row |= self._evaluate(folder, state, step) if evaluates else {}
-                        before = (
-                            [{"step": 0, "loss": row["loss"], **initial}] if initial and step == 1 else []
-                        )
-                        for each, listen in itertools.product([*before, row], (monitor.record, *listeners)):
-                            listen(dict(each))
+                        scores = self._evaluate(state, step) if evaluates else {}
+                        _log(listeners, row | self._progress(stage, step) | scores)
                     if saves:
                         monitor.flush()
                         saver.save(step, state._asdict())
-                if stop and step < last:
-                    raise Interrupted(stop, step)
-        if number := int(agree(max(received, default=0))):  # it came too late for this run, but ends a sweep
-            raise Interrupted(number, last)
+                if signal and step < last:
+                    raise signals.Interrupted(signal, step)
+
+        if signal := int(
+            over_hosts(max(received, default=0))
+        ):  # it came too late for this run, but ends a sweep
+            raise signals.Interrupted(signal, last)
 
     def _batches(self, start: int) -> Generator[tuple[Stage, Batch], None, None]:
-        for stage, program in zip(self.config.train.stages, self._programs, strict=True):
+        for stage, program in zip(self.config.train.stages, self.programs, strict=True):
             if steps := range(max(start, stage.steps.start), stage.steps.stop):
                 with batches.stream(
-                    self.program.task, self.config.seed, program.batch, steps, stage
+                    self.programs[-1].task, self.config.seed, program.batch, steps, stage
                 ) as stream:
                     yield from ((stage, batch) for batch in stream)
 
     def _progress(self, stage: Stage, step: int) -> dict[str, float]:
-        epochs = batches.epochs(self.program.task, step * self.program.config.train.batch_size)
-        return epochs | ({"length": stage.length} if self.config.train.length_schedule else {})
+        longest = self.programs[-1]
+        epochs = batches.epochs(longest.task, step * longest.config.train.batch_size)
+        return epochs | {"length": stage.length} if self.config.train.length_schedule else epochs
 
-    @contextlib.contextmanager
-    def _listeners(self, folder: epath.Path, start: int) -> Iterator[list[trackers.OnMetrics]]:
-        with contextlib.ExitStack() as stack:
-            found = [self._on_metrics] if self._on_metrics is not None and hosts.is_leader() else []
-            if self.config.train.wandb and hosts.is_leader():
-                found.append(stack.enter_context(trackers.wandb(self.config, folder, start)))
-            yield found
+    def _trackers(self, stack: contextlib.ExitStack, start: int) -> list[trackers.OnMetrics]:
+        if not hosts.is_leader():
+            return []
+        listeners = [] if self.on_metrics is None else [self.on_metrics]
+        if self.config.train.wandb:
+            listeners.append(stack.enter_context(trackers.wandb(self.config, self.folder, start)))
+        return listeners
 
-    def _evaluate(self, folder: epath.Path, state: State, step: int) -> dict[str, float]:
-        scalars: dict[str, float] = {}
+    def _evaluate(self, state: State, step: int) -> dict[str, float]:
         # An evaluation has other shapes than a step, and so may get kernels that have not been checked.
-        model = with_checked_kernels(self.program.structure.merge(state.weights))
-        for name, evaluate in self._evaluations.items():
-            rows, own = evaluate(folder.name, model, step)
-            scalars |= own
+        model = with_checked_kernels(self.programs[-1].structure.merge(state.weights))
+        scores: dict[str, float] = {}
+        for name, evaluate in self.evaluations.items():
+            rows, scalars = evaluate(self.folder.name, model, step)
+            scores |= scalars
             if hosts.is_leader() and step:
-                storage.write_json(folder / run.RESULTS / f"{name}.json", rows)
-        return scalars
+                storage.write_json(self.folder / run.RESULTS / f"{name}.json", rows)
+        return scores
 
 
-def _agree(config: Config) -> None:
-    """Raises unless every host has these settings, and the same files behind them."""
-    if hosts.count() == 1:
-        return
-    facts = flatten(dataclasses.asdict(config))
-    del facts["data.cache_dir"]  # which may be each host's own
-    for file in config.code_files:
-        facts |= inputs.of_files(file)
-    hosts.agree(facts | (inputs.of_model(config.init_from) if config.init_from else {}))
-
-
-def _check_size(name: str, corpus: Task, config: Config) -> None:
-    """Raises unless the corpus has examples of every length."""
-    try:
-        for stage in config.train.stages:
-            corpus.at_length(stage.length).size("train")
-    except UserError as error:
-        raise UserError(f"{name}: {error}" if name else str(error)) from None
+def _log(listeners: list[trackers.OnMetrics], row: dict[str, float]) -> None:
+    for listen in listeners:
+        listen(dict(row))  # a copy, which a listener may change
 
 
 def _finite(step: int, metrics: dict[str, jax.Array]) -> dict[str, float]:
@@ -281,22 +155,3 @@ def _finite(step: int, metrics: dict[str, jax.Array]) -> dict[str, float]:
         if not math.isfinite(numbers[name]):
             raise Diverged(name, numbers[name], step)
     return numbers
-
-
-@contextlib.contextmanager
-def _signals() -> Iterator[list[int]]:
-    """Collects SIGTERM and Ctrl-C, for the loop to act on between steps. A second Ctrl-C acts at once."""
-    received: list[int] = []
-
-    def handle(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)

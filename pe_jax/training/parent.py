@@ -8,8 +8,7 @@ from jax.sharding import Mesh
 from pe_jax import storage
 from pe_jax.config.sections import Config
 from pe_jax.errors import require
-from pe_jax.models import sharding, weights
-from pe_jax.models.transformer import Transformer
+from pe_jax.models import assembly, sharding, weights
 from pe_jax.runs import run, sources
 
 
@@ -39,7 +38,7 @@ class Teacher:
         theirs = dataclasses.replace(like.body.config, dtype=ours.dtype, attention=ours.attention)
         sizes = like.vocab_size, config.train.length
         self.structure, shapes = weights.split(
-            jax.eval_shape(lambda: Transformer(theirs, *sizes, jax.random.key(0)))
+            jax.eval_shape(lambda: assembly.transformer(theirs, *sizes, jax.random.key(0)))
         )
         self.shapes = sharding.placed(shapes, mesh)
 

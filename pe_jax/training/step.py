@@ -21,6 +21,8 @@ from pe_jax.tasks.base import Batch, Task
 from pe_jax.training import compiler, inheritance, mixed_precision, parent
 from pe_jax.training import optimizer as optimizers
 
+_WEIGHTS, _DROPOUT = range(2)  # what each of a run's random keys is for
+
 
 class State(NamedTuple):
     """All that training changes. With the step's number, it fixes the rest of the run."""
@@ -54,15 +56,16 @@ class Program:
             if config.train.only is not None:
                 parts = {part for name in names for part in name.split(".") if not part.isdigit()}
                 require_choice("train.only", config.train.only, sorted(parts))
-            own = self._built_in() if optimizer is None else optimizers.by_layer(optimizer, config.train)
-            self._optimizer = optax.with_extra_args_support(own)
+            chosen = self._built_in() if optimizer is None else optimizers.by_layer(optimizer, config.train)
+            self._optimizer = optax.with_extra_args_support(chosen)
             self.state = sharding.placed(jax.eval_shape(self._new_state, self.seed_and_step(0)), mesh)
             self.teacher = parent.Teacher(config, mesh) if task.has_teacher else None
-        self.batch = {
-            name: jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding.of_batch(shape, mesh))
-            for name, x in task.example_shapes().items()
-            for shape in [(config.train.batch_size, *x.shape)]
-        }
+        self.batch = {}
+        for name, example in task.example_shapes().items():
+            shape = config.train.batch_size, *example.shape
+            self.batch[name] = jax.ShapeDtypeStruct(
+                shape, example.dtype, sharding=sharding.of_batch(shape, mesh)
+            )
 
     @property
     def parameters(self) -> int:
@@ -114,21 +117,20 @@ class Program:
         return optimizers.make(config.train, fresh)
 
     def _new_model(self, seed_and_step: Array) -> Any:
-        return self.task.model(self.config.model, _key(seed_and_step, 0))
+        return self.task.model(self.config.model, _key(seed_and_step, _WEIGHTS))
 
     def _new_state(self, seed_and_step: Array) -> State:
         _, initial = weights.split(self._new_model(seed_and_step))
         return State(initial, self._optimizer.init(initial))
 
     def _step(self, state: State, batch: Batch, seed_and_step: Array) -> tuple[State, dict[str, Array]]:
-        step = seed_and_step[1]
-        key = jax.random.fold_in(_key(seed_and_step, 1), step)
-        fixed = {"teacher": self.teacher.structure.merge(batch.pop("teacher"))} if self.teacher else {}  # type: ignore[arg-type]
-        loss, gradients = self._gradients(state.weights, batch, key, **fixed)
+        _, step = seed_and_step
+        key = jax.random.fold_in(_key(seed_and_step, _DROPOUT), step)
+        loss, gradients = self._gradients(state.weights, batch, key)
 
-        def loss_at(other: Weights) -> Array:
-            total, weight = self.task.loss(self.structure.merge(other), batch | fixed, key)
-            return total / jnp.where(weight > 0, weight, 1.0)
+        def loss_at(other: Weights) -> Array:  # for an optimiser that searches along a line
+            total, weight = self._loss(other, batch, key)
+            return total / _nonzero(weight)
 
         updates, optimizer_state = self._optimizer.update(
             gradients, state.optimizer, state.weights, value=loss, value_fn=loss_at
@@ -137,6 +139,7 @@ class Program:
         model = self.structure.merge(optax.apply_updates(state.weights, updates))  # type: ignore[arg-type]
         model.project()
         _, updated = weights.split(model)
+
         metrics = {
             "loss": loss,
             "gradient_norm": optax.tree.norm(gradients),
@@ -146,35 +149,48 @@ class Program:
             metrics["learning_rate"] = jnp.asarray(optimizers.schedule(self.config.train)(step))
         return State(updated, optimizer_state), metrics
 
-    def _gradients(self, current: Weights, batch: Batch, key: Array, **fixed: Any) -> tuple[Array, Weights]:
+    def _gradients(self, master: Weights, batch: Batch, key: Array) -> tuple[Array, Weights]:
         """The mean loss and its gradient, summed over the parts of the batch one part at a time."""
         parts = self.config.train.accumulate
-        working = mixed_precision.working_copy(current, self.config.model.dtype)
+        working = mixed_precision.working_copy(master, self.config.model.dtype)
+        examples = {name: x for name, x in batch.items() if name != "teacher"}
 
-        def loss(current: Weights, part: Batch, key: Array) -> tuple[Array, Array]:
-            frozen = {n: x for n, x in current.items() if not optimizers.learns(self.config.train, n)}
-            model = self.structure.merge(current | jax.lax.stop_gradient(frozen))
-            return self.task.loss(model, part | fixed, key)
+        def of_part(part: Batch, key: Array) -> tuple[Array, Array, Weights]:
+            (total, weight), gradients = jax.value_and_grad(self._loss, has_aux=True)(
+                working, batch | part, key
+            )
+            return total, weight, mixed_precision.master_gradients(gradients)
 
-        def of_part(part: Batch, key: Array) -> tuple[tuple[Array, Array], Weights]:
-            sums, gradients = jax.value_and_grad(loss, has_aux=True)(working, part, key)
-            return sums, mixed_precision.master_gradients(gradients)
-
-        def add(sums: Any, part: tuple[Batch, Array]) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, sums, of_part(*part)), None
+        def add_part(sums: Any, scanned: tuple[Batch, Array]) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, sums, of_part(*scanned)), None
 
         if parts == 1:
-            (total, weight), gradients = of_part(batch, key)
+            total, weight, gradients = of_part(examples, key)
         else:  # A part takes every nth example, so that each device keeps its own.
-            split = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
-            zeros = (jnp.zeros(()), jnp.zeros(())), optax.tree.zeros_like(current)
-            ((total, weight), gradients), _ = jax.lax.scan(add, zeros, (split, jax.random.split(key, parts)))
-        scale = 1 / jnp.where(weight > 0, weight, 1.0)
+            split = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), examples)
+            zeros = jnp.zeros(()), jnp.zeros(()), optax.tree.zeros_like(master)
+            (total, weight, gradients), _ = jax.lax.scan(
+                add_part, zeros, (split, jax.random.split(key, parts))
+            )
+        scale = 1 / _nonzero(weight)
         return total * scale, optax.tree.scale(scale, gradients)
+
+    def _loss(self, current: Weights, batch: Batch, key: Array) -> tuple[Array, Array]:
+        """The task's summed loss, and the weight that it is to be divided by."""
+        frozen = {name: x for name, x in current.items() if not optimizers.learns(self.config.train, name)}
+        model = self.structure.merge(current | jax.lax.stop_gradient(frozen))
+        if self.teacher:
+            batch = batch | {"teacher": self.teacher.structure.merge(batch["teacher"])}  # type: ignore[arg-type]
+        return self.task.loss(model, batch, key)
 
 
 def _key(seed_and_step: Array, purpose: int) -> Array:
-    return jax.random.fold_in(jax.random.key(seed_and_step[0]), purpose)
+    seed, _ = seed_and_step
+    return jax.random.fold_in(jax.random.key(seed), purpose)
+
+
+def _nonzero(weight: Array) -> Array:
+    return jnp.where(weight > 0, weight, 1.0)
 
 
 def _check_mesh(config: Config) -> None:

@@ -59,7 +59,10 @@ def plan(program: Program) -> Callable[[], State]:
     for key in (*_MUST_MATCH, "hidden_width"):
         theirs, ours = (getattr(model.body.config, key) for model in (old, new))
         require(theirs == ours, f"init_from={name} has {key} {theirs}, and this run's model has {ours}")
-    same = len({(model.has_source, bool(model.body.stream_width)) for model in (old, new)}) == 1
+    same = (
+        len({(model.has_source, bool(model.body.pattern[0].encoding.stream_width)) for model in (old, new)})
+        == 1
+    )
     require(same, f"init_from={name} has another kind of block than this run's model")
     if "tags" in old.body.token_inputs and "tags" in new.body.token_inputs:
         known = source.syntax, program.task.dataset.syntax

@@ -7,7 +7,7 @@ import pytest
 import pe_jax as pe
 from pe_jax.cli import main
 from pe_jax.config import loading
-from pe_jax.training.loop import Trainer
+from pe_jax.training.trainer import Trainer
 
 pytestmark = pytest.mark.system
 

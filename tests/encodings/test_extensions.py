@@ -11,7 +11,7 @@ from scipy import special
 import pe_jax as pe
 from pe_jax.encodings import parse
 from pe_jax.kernels.checks import contract, parity
-from pe_jax.models import capture
+from pe_jax.models import assembly, capture
 from pe_jax.models.generation import Reader
 from tests import oracle, toys
 
@@ -94,7 +94,7 @@ def test_the_kernels_serve_regions(implementation):
 
 def extended(text, **options):
     model = toys.model(**{"encoding": "pope, nope", "layers": 2} | options)
-    model.body.add_to_global_layers(parse.parse(text))
+    assembly.add_to_global_layers(model.body, parse.parse(text))
     return model
 
 

@@ -27,7 +27,7 @@ def test_on_a_cpu_a_step_has_no_room_for_a_copy_of_any_keys_or_values():
     step, caches = lowered(jax.sharding.Mesh(jax.devices()[:1], ("data",)), layers=2, dtype="float32")
     memory = step.compile().memory_analysis()
     assert memory.alias_size_in_bytes >= decoding.size(caches)
-    assert memory.temp_size_in_bytes < decoding.size(caches[0].keys.v)
+    assert memory.temp_size_in_bytes < decoding.size(caches[0].mixer.keys.v)
 
 
 def test_on_a_cpu_each_stage_reads_its_weights_where_they_lie_and_training_can_still_donate_them():
@@ -65,4 +65,4 @@ def test_for_a_gpu_the_cache_is_its_own_output_and_no_stack_is_copied():
     compiled = step.compile()
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes >= decoding.size(caches)
-    assert memory.temp_size_in_bytes < decoding.size(caches[0].keys.v)
+    assert memory.temp_size_in_bytes < decoding.size(caches[0].mixer.keys.v)

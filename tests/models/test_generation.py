@@ -51,7 +51,7 @@ def test_the_cache_changes_nothing(encoding):
 
 def test_a_windowed_layer_keeps_only_its_window():
     reader = Reader(toys.model(layers=6, window=(1, 5, None)).body, 2, 1000)
-    assert [[cache.keys.k.shape[3] for cache in stage] for stage in reader.caches] == [[1, 5, 1000]] * 2
+    assert [[cache.mixer.keys.k.shape[3] for cache in stage] for stage in reader.caches] == [[1, 5, 1000]] * 2
 
 
 def test_nothing_is_clamped():

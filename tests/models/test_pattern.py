@@ -6,11 +6,10 @@ import pytest
 import pe_jax as pe
 from pe_jax import values
 from pe_jax.errors import UserError
-from pe_jax.models import capture, weights
+from pe_jax.models import assembly, capture, weights
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.language import LanguageModel
 from pe_jax.models.token_info import TokenInfo
-from pe_jax.models.transformer import Transformer
 from tests import toys
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (1, 12), np.int32)
@@ -74,7 +73,7 @@ def test_a_convolution_is_a_weighted_sum_by_lag():
     expected = [
         np.convolve(column, taps)[:12] for column, taps in zip(normed.T, np.asarray(conv.taps).T, strict=True)
     ]
-    found, _ = conv(layer.before, TokenInfo(layer.inputs.positions, None, True), None)
+    found = conv(layer.before, layer.kind, TokenInfo(layer.inputs.positions, None, True), None, None).output
     np.testing.assert_allclose(found[0].T, expected, atol=1e-5)
 
 
@@ -88,7 +87,7 @@ def test_without_a_causal_mask_nope_is_permutation_equivariant(
     monkeypatch.setattr("logging.Logger.callHandlers", lambda self, record: caplog.records.append(record))
     shape = config(line, causal=causal, layers=2, width=16, init_scale=0.5)
     order = np.random.default_rng(0).permutation(12)
-    plain, shuffled = jax.jit(lambda x: Transformer(shape, 256, 12, jax.random.key(0))(x))(
+    plain, shuffled = jax.jit(lambda x: assembly.transformer(shape, 256, 12, jax.random.key(0))(x))(
         np.vstack([TOKENS, TOKENS[:, order]])
     )
     assert np.allclose(plain[order], shuffled, atol=1e-4) == is_equivariant
@@ -108,7 +107,7 @@ def test_a_factor_added_after_training_acts_as_if_it_were_in_the_config(line):
     baked = jax.tree.unflatten(
         jax.tree.structure(baked), list(map(jnp.asarray, weights.split(model)[1].values()))
     )
-    model.body.add_to_global_layers(pe.logit_scales.ConstantScale(3))
+    assembly.add_to_global_layers(model.body, pe.logit_scales.ConstantScale(3))
     assert [kind.window is None for kind in model.body.pattern] == [
         "Scale" in str(k) for k in model.body.pattern
     ]

@@ -18,7 +18,7 @@ from pe_jax.models.generation import generate
 from pe_jax.models.hf.public import PublicModel
 from pe_jax.runs import sources
 from pe_jax.training import warm_start
-from pe_jax.training.loop import Trainer
+from pe_jax.training.trainer import Trainer
 from tests import hugging_face, toys
 from tests.hugging_face import CONFIGS, TOKENS, load
 from tests.processes import ROOT

@@ -105,8 +105,7 @@ def test_norms_a_cap_and_sinks_match_a_transcription(qk_norm):
     ]
 
     info, kind = TokenInfo.from_segments(x), model.body.pattern[0]
-    projected = jax.jit(lambda x: layer.project(x, info))(x)
-    found, _ = jax.jit(lambda projected: layer(projected, kind, info, None))(projected)
+    found, _, projected = jax.jit(lambda x: layer(x, kind, info, None, None))(x)
     np.testing.assert_allclose(found, heads.reshape(2, 11, -1) @ w["out.kernel"], atol=1e-5)
 
     captured = capture.Captured(0, kind, types.SimpleNamespace(attention=layer), x, x, projected, False)

@@ -14,7 +14,7 @@ from pe_jax.errors import UserError
 from pe_jax.models import sharding
 from pe_jax.runs import checkpoints, run
 from pe_jax.training import limits
-from pe_jax.training.loop import Trainer
+from pe_jax.training.trainer import Trainer
 from tests import processes
 from tests.runs.test_checkpoints import save
 

@@ -23,9 +23,7 @@ def test_each_layers_error_is_that_of_its_attention_on_the_teachers_states():
         repeat, place = divmod(layer.number, 3)
         ours = jax.tree.map(lambda x, repeat=repeat: x[repeat], student.body.stacks[place]).attention
         found, wanted = (
-            jax.jit(lambda own, x, kind=kind: own(own.project(x, info), kind, info, None)[0])(
-                own, layer.inputs.x
-            )
+            jax.jit(lambda own, x, kind=kind: own(x, kind, info, None, None).output)(own, layer.inputs.x)
             for own, kind in [(ours, student.body.pattern[place]), (layer.block.attention, layer.kind)]
         )
         expected.append((np.square(found - wanted).sum(axis=2) / np.square(layer.after).sum(axis=2)).sum())

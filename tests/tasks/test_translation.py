@@ -21,7 +21,7 @@ from pe_jax.models.config import ModelConfig
 from pe_jax.models.decoding import beam
 from pe_jax.models.heads.translator import Translator
 from pe_jax.tasks.translation import references as written
-from pe_jax.training.loop import Trainer
+from pe_jax.training.trainer import Trainer
 from tests import toys
 
 

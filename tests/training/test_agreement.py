@@ -12,7 +12,7 @@ from pe_jax import hosts
 from pe_jax.cli import job
 from pe_jax.config import loading
 from pe_jax.errors import RunError, UserError
-from pe_jax.training import inputs, loop
+from pe_jax.training import inputs, trainer
 from tests import processes
 
 
@@ -89,7 +89,7 @@ def test_trainers_agree_on_every_setting_but_their_cache(on_hosts, tiny):
     own = [[], ["data.cache_dir=a"], ["train.checkpoint_every=3", "data.cache_dir=b"]]
     configs = [loading.load([*tiny, *settings]).runs[0] for settings in own]
     expected = "UserError: the hosts differ: train.checkpoint_every is 4 on host 0 and 3 on host 2"
-    assert on_hosts(lambda index: loop.Trainer(configs[index])) == [expected] * 3
+    assert on_hosts(lambda index: trainer.Trainer(configs[index])) == [expected] * 3
 
 
 @pytest.mark.parametrize(

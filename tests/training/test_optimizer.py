@@ -15,8 +15,8 @@ from pe_jax.errors import UserError
 from pe_jax.models import sharding, weights
 from pe_jax.runs import checkpoints
 from pe_jax.training import optimizer, trackers
-from pe_jax.training.loop import Trainer
 from pe_jax.training.step import Program
+from pe_jax.training.trainer import Trainer
 from tests import processes
 
 UP, NORM, PHASE = (

@@ -8,8 +8,8 @@ import pytest
 
 from pe_jax.config import loading
 from pe_jax.models import sharding
-from pe_jax.training.loop import Trainer
 from pe_jax.training.step import Program
+from pe_jax.training.trainer import Trainer
 from tests import processes, toys
 
 BOOKS, TREES = "data.path={data}/books/[37][46][58].txt.gz", "data.path={data}/ud/en_ewt-ud-dev.conllu"

@@ -17,7 +17,7 @@ from pe_jax.errors import UserError
 from pe_jax.kernels.checks import preflight
 from pe_jax.models import sharding
 from pe_jax.runs import checkpoints, sources
-from pe_jax.training import batches, loop, planning, stages
+from pe_jax.training import batches, planning, stages, trainer
 from tests import processes, toys
 from tests.data.test_splits import marked, save, texts
 from tests.data.test_tokenised import flat
@@ -167,7 +167,7 @@ def test_it_is_killed_on_each_side_of_a_change_and_resumes_on_other_hosts(root, 
             for process in job:
                 process.send_signal(signal.SIGKILL)
                 process.communicate()
-        saved.append(max(checkpoints.steps(loop.storage.path(folder / "checkpoints"))))
+        saved.append(max(checkpoints.steps(trainer.storage.path(folder / "checkpoints"))))
     assert saved[0] < 19 < saved[1] < 40
     for each in (folder, tmp_path / "whole"):
         assert main(["train", *settings, f"run_dir={each}"]) == 0
@@ -196,7 +196,7 @@ def test_prepared_sets_mix_with_text_and_lend_it_their_tokenizer(root):
 def test_the_preflight_and_the_plan_cover_every_length(root, tmp_path, monkeypatch):
     own, checked = config(*RECIPE, f"data.path=[{root}/web,{root}/books]", f"run_dir={tmp_path}"), []
     monkeypatch.setattr(preflight, "passes", lambda choices: checked.extend(choices) or True)
-    loop.Trainer(own)._check_kernels()
+    trainer.Trainer(own)._check_kernels()
     assert {choice.operands.q.shape[1] for choice in checked} == {8, 32}
     monkeypatch.setattr(planning, "devices", lambda topology: jax.devices())
     monkeypatch.setattr(planning.chips, "specification", lambda kind: planning.chips.CHIPS[0])
@@ -214,7 +214,9 @@ def test_init_from_tokenises_nothing_again(root, path, tmp_path, monkeypatch):
         f"run_dir={tmp_path}",
     )
     data = parent.make_task().dataset
-    loop.run.describe(loop.storage.path(tmp_path), loop.run.resolve(parent, data), data, {"parameters": 1}, 0)
+    trainer.run.describe(
+        trainer.storage.path(tmp_path), trainer.run.resolve(parent, data), data, {"parameters": 1}, 0
+    )
     monkeypatch.setattr(cache, "create", None)
     child = config(f"init_from={tmp_path}")
     assert (child.make_task().dataset.hash, child.train.length, child.train.length_schedule) == (
@@ -275,7 +277,7 @@ def test_steps_tokens_and_schedules_replace_those_of_a_config_below(tmp_path):
     ],
 )
 def test_what_cannot_be_meant_is_refused(root, settings, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop.Trainer, "_lower", lambda self: None)
+    monkeypatch.setattr(trainer.Trainer, "_lower", lambda self: None)
     given = f"data.path=[ROOT/web,ROOT/books] {settings}".replace("ROOT", str(root)).split()
     with pytest.raises(UserError, match=message):
-        loop.Trainer(config(*SMALL, *given, f"run_dir={tmp_path}"))
+        trainer.Trainer(config(*SMALL, *given, f"run_dir={tmp_path}"))

@@ -15,11 +15,11 @@ from pe_jax.encodings import BLOCK_ENCODINGS, ENCODINGS
 from pe_jax.encodings.parse import parse
 from pe_jax.encodings.scalings import SCALINGS
 from pe_jax.errors import UserError
+from pe_jax.models import assembly
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.transformer import Transformer
 from pe_jax.tasks import TASKS
-from pe_jax.training.loop import Trainer
 from pe_jax.training.step import Program
+from pe_jax.training.trainer import Trainer
 from tests import processes, toys
 from tests.training.test_step import program
 
@@ -223,7 +223,7 @@ def test_an_encodings_options_change_the_model(name):
         settings = {"encoding": encoding, "causal": name in ENCODINGS, "tie_embeddings": False}
         config = ModelConfig(layers=layers, width=16, heads=2, attention="reference", **settings)
         return (
-            jax.jit(lambda key, x: Transformer(config, 9, 24, key)(x))
+            jax.jit(lambda key, x: assembly.transformer(config, 9, 24, key)(x))
             .lower(key, np.zeros((1, 24), int))
             .as_text()
         )

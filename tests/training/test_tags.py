@@ -13,7 +13,7 @@ from pe_jax.models.config import ModelConfig
 from pe_jax.models.heads.tagged import TaggedDecoder
 from pe_jax.runs import sources
 from pe_jax.training import warm_start
-from pe_jax.training.loop import Trainer
+from pe_jax.training.trainer import Trainer
 from tests import toys
 from tests.data.test_tagging import treebank
 

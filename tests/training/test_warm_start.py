@@ -8,7 +8,7 @@ from pe_jax.config import loading
 from pe_jax.errors import UserError
 from pe_jax.models import weights
 from pe_jax.training import warm_start
-from pe_jax.training.loop import Trainer
+from pe_jax.training.trainer import Trainer
 from tests import processes
 
 

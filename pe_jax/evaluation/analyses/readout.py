@@ -17,8 +17,9 @@ from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.base import Progress, View, no_progress
 from pe_jax.evaluation.loaded import LoadedModel
-from pe_jax.models import blocks, variants
+from pe_jax.models import variants
 from pe_jax.models.capture import Captured
+from pe_jax.models.mixers.attention import Projections
 from pe_jax.rows import Metric, Rows, Summary
 
 _NEAR = (1, 2, 3, 4)
@@ -91,8 +92,9 @@ def _by_lag(layer: Captured, lags: np.ndarray) -> Float[np.ndarray, "2 H lags"]:
 
 def _projections(layer: Captured) -> tuple[np.ndarray, np.ndarray]:
     """W_Q and W_K for each query head, with the gains of any `model.qk_norm`, as [H, D, head width]."""
-    attention, width = layer.block.attention, layer.inputs.q.shape[-1]
-    require(isinstance(attention, blocks.Projections), "the read-out needs a model with one residual stream")
+    attention: Any = layer.mixer
+    width = layer.inputs.q.shape[-1]
+    require(isinstance(attention, Projections), "the read-out needs a model with one residual stream")
 
     def matrices(linear: Any, norm: Any) -> np.ndarray:
         gains = 1 if norm is None else np.resize(np.asarray(norm.scale[...], float), linear.out_features)

@@ -46,11 +46,11 @@ def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progre
 
 def without(layer: Captured, term: str) -> Captured:
     """The layer with one of `TERMS` left out of its logits. The special tokens' scalars are part of "absolute"."""
-    q, block = layer.inputs.q, nnx.clone(layer.block)
+    q, edited = layer.inputs.q, layer._replace(block=nnx.clone(layer.block))
     dropped = {"absolute": "special", "relative": "table"}.get(term)
-    block.attention.encoding = nnx.Param({name: x * (name != dropped) for name, x in layer.params.items()})
+    edited.mixer.encoding = nnx.Param({name: x * (name != dropped) for name, x in layer.params.items()})
     kept = np.repeat([term != "semantic", term != "absolute"], q.shape[-1] // 2)
-    return layer._replace(block=block, inputs=layer.inputs._replace(q=q * kept))
+    return edited._replace(inputs=layer.inputs._replace(q=q * kept))
 
 
 def plot(rows: Rows) -> Figure:

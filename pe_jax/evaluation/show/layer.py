@@ -14,9 +14,9 @@ from pe_jax.errors import require
 from pe_jax.kernels import arguments, reference, regions
 from pe_jax.kernels.checks import support
 from pe_jax.models import capture
-from pe_jax.models.blocks import SelfAttention
-from pe_jax.models.cache import LayerCache
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.mixers.attention import SelfAttention
+from pe_jax.models.mixers.kv_cache import KVCache
 from pe_jax.models.token_info import TokenInfo
 
 _TOKENS = 4  # each is also used with its sign flipped, so that what is linear in a key averages to 0
@@ -74,7 +74,7 @@ class UntrainedLayer:
         layer, refusals = jax.eval_shape(self.inputs, embeddings), {}
 
         def attend(layer: Layer) -> Array:
-            call, _ = self.attention.arguments(layer, self.kind, TokenInfo.from_segments(layer.x))
+            call = self.attention.bind(layer, self.kind, TokenInfo.from_segments(layer.x))[0].keywords
             narrow = {name: call[name].astype(jnp.bfloat16) for name in "qkv"}
             refusals.update(support.refusals(*arguments.resolve(**call | narrow)))
             return regions.attend(reference.attend, *arguments.resolve(**call))[0]
@@ -92,7 +92,7 @@ class UntrainedLayer:
     def _cache_bytes(self) -> int:
         config, kind = dataclasses.replace(self.config, dtype="bfloat16"), self.kind._replace(window=None)
         tags = self.inputs(jnp.ones((1, 1, config.width))).tags
-        keys = jax.eval_shape(lambda: LayerCache.empty(config, kind, tags, self.params, 1, 1)).keys
+        keys = jax.eval_shape(lambda: KVCache.empty(config, kind, tags, self.params, 1, 1)).keys
         return sum(
             math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves((keys.k, keys.v, keys.kv_side))
         )

@@ -15,7 +15,7 @@ from pe_jax.data.tokenizers import Tokens
 from pe_jax.errors import require
 from pe_jax.kernels.sharded import BATCH
 from pe_jax.models import generation, precision, sharding
-from pe_jax.models.cache import LayerCache
+from pe_jax.models.blocks import LayerCache
 from pe_jax.models.heads.translator import Translator
 from pe_jax.models.token_info import TokenInfo
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from pe_jax.models import blocks
+from pe_jax.models import layers
 from pe_jax.models.base import Model
 from pe_jax.models.config import ModelConfig
 
@@ -41,4 +41,4 @@ class Classifier(Model):
         )
         hidden = self.body(tokens, segment_ids=segment_ids, types=is_second.astype(jnp.int32), key=key)
         state = jnp.where((place == read)[..., None], hidden, 0).sum(axis=1).astype(jnp.float32)
-        return self.head(blocks.dropout(state, config.dropout, blocks.fold(key, config.layers + 1)))
+        return self.head(layers.dropout(state, config.dropout, layers.fold(key, config.layers + 1)))

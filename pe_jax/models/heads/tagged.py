@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pe_jax.data import per_token
 from pe_jax.encodings.base import NON_TERMINALS, TERMINALS
 from pe_jax.errors import require_choice
-from pe_jax.models import blocks, sharding
-from pe_jax.models.blocks import Hidden
+from pe_jax.models import layers, sharding
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.heads.masked import MaskedModel
 from pe_jax.models.language import LanguageModel
+from pe_jax.models.layers import Hidden
 from pe_jax.models.token_info import TokenInfo
 
 # The ways to score a decoder, each beside its name in results.
@@ -33,8 +33,8 @@ class TagHead(nnx.Module):
 
     def __init__(self, config: ModelConfig, inputs: int, key: PRNGKeyArray) -> None:
         rngs = nnx.Rngs(key)
-        self.hidden = blocks.linear(config, inputs, config.width, rngs)
-        self.tags = blocks.linear(config, config.width, 1 + TERMINALS + NON_TERMINALS, rngs)
+        self.hidden = layers.linear(config, inputs, config.width, rngs)
+        self.tags = layers.linear(config, config.width, 1 + TERMINALS + NON_TERMINALS, rngs)
 
     def __call__(self, x: Hidden) -> list[Float[Array, "B T classes"]]:
         return jnp.split(self.tags(jax.nn.gelu(self.hidden(x))).astype(jnp.float32), [1 + TERMINALS], axis=-1)
@@ -62,7 +62,7 @@ class TaggedDecoder(LanguageModel):
 
     def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
         super().__init__(config, vocab_size, length, key)
-        self.mode, self.token_norm = "causal", blocks.norm(config)
+        self.mode, self.token_norm = "causal", layers.norm(config)
         self.tag_head = TagHead(config, 2 * config.width, jax.random.fold_in(key, 3))
 
     def in_mode(self, mode: str) -> Self:

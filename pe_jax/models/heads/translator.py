@@ -7,10 +7,10 @@ from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_jax.errors import require
-from pe_jax.models import blocks
-from pe_jax.models.blocks import Hidden
+from pe_jax.models import assembly, layers
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.language import TokenModel
+from pe_jax.models.layers import Hidden
 from pe_jax.models.token_info import TokenInfo
 from pe_jax.models.transformer import Transformer
 
@@ -27,7 +27,7 @@ class Translator(TokenModel):
             is_usable = not (part.causal_only or part.stream_width)
             require(is_usable, f"{part} cannot serve both an encoder and a decoder")
         super().__init__(config, vocab_size, length, key)
-        self.encoder = Transformer(
+        self.encoder = assembly.transformer(
             dataclasses.replace(config, causal=False), vocab_size, length, jax.random.fold_in(key, 2)
         )
         self.encoder.embed = nnx.data(None)  # type: ignore[assignment]
@@ -42,7 +42,7 @@ class Translator(TokenModel):
         encoder = nnx.clone(self.encoder)
         encoder.embed = self.body.embed
         encoder.set_length(tokens.shape[1])
-        return encoder(tokens, segment_ids=segment_ids, key=blocks.fold(key, 2**20))
+        return encoder(tokens, segment_ids=segment_ids, key=layers.fold(key, 2**20))
 
     def __call__(
         self,
@@ -61,5 +61,6 @@ class Translator(TokenModel):
 
     def flops_per_token(self, length: int) -> float:
         """For a token of the target and one of the source."""
-        across = 2 * self.body.stacks[0].attention.pair_width * length * self.body.config.layers
+        config = self.body.config
+        across = 4 * config.heads * config.head_width * length * config.layers
         return super().flops_per_token(length) + self.encoder.flops_per_token(length) + across

@@ -9,11 +9,12 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, Real
 
 from pe_jax.encodings.coordinates import grid
+from pe_jax.encodings.numerics import broadcast_like
 from pe_jax.errors import require
-from pe_jax.models import blocks, sharding
+from pe_jax.models import assembly, layers, sharding
 from pe_jax.models.base import Model
-from pe_jax.models.blocks import Hidden
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.layers import Hidden
 from pe_jax.models.token_info import TokenInfo
 from pe_jax.models.transformer import Transformer
 
@@ -28,7 +29,7 @@ class VectorTransformer(Transformer):
             require(
                 getattr(config, name) == getattr(ModelConfig, name), f"model.{name} is for tokens, not images"
             )
-        super().__init__(config, 0, length, key)
+        super().__init__(config, assembly.parts(config, length), 0, key)
         del self.embed
 
     def input(self, tokens: Hidden, info: TokenInfo) -> tuple[Hidden, TokenInfo]:
@@ -62,11 +63,11 @@ class ImageClassifier(Model):
         self.vocab_size, self.length = 0, self.tokens(size)
         self.body = VectorTransformer(config, self.length, body_key)
         require(
-            not (self.body.token_inputs or self.body.stream_width),
+            not (self.body.token_inputs or self.body.pattern[0].encoding.stream_width),
             f"model.encoding={config.encoding} is for text, and cannot read images",
         )
         # The kernel's rows are a patch's rows, then its columns, then its colours.
-        self.patches = blocks.Linear(
+        self.patches = layers.Linear(
             patch * patch * 3, config.width, dtype=jnp.dtype(config.dtype), rngs=nnx.Rngs(patches_key)
         )
         token = config.init_scale * jax.random.normal(token_key, (config.width,))
@@ -83,7 +84,7 @@ class ImageClassifier(Model):
         """Bytes are mapped to [-1, 1], and floats are read as they are. `rescale` is as for `states`."""
         config, states = self.body.config, self.states(images, key, rescale=rescale).astype(jnp.float32)
         pooled = states[:, 0] if self.leading else states.mean(axis=1)
-        return self.head(blocks.dropout(pooled, config.dropout, blocks.fold(key, config.layers + 1)))
+        return self.head(layers.dropout(pooled, config.dropout, layers.fold(key, config.layers + 1)))
 
     def states(
         self,
@@ -104,7 +105,7 @@ class ImageClassifier(Model):
         cut = pixels.reshape(-1, rows, self.patch, columns, self.patch, 3).swapaxes(2, 3)
         x = self.patches(cut.reshape(len(cut), rows * columns, -1))
         if self.class_token is not None:
-            x = jnp.hstack([blocks.broadcast_like(self.class_token[...], x[:, :1]), x])
+            x = jnp.hstack([broadcast_like(self.class_token[...], x[:, :1]), x])
 
         places = grid(rows, columns)
         if rescale:  # the patches' centres, in units of the patches of training
