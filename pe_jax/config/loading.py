@@ -229,9 +229,7 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
             "data.vocab_size": None,
             "model.attention": None,
         }
-    if (
-        str(settings.get("task.name", "language")).lower() not in TASKS
-    ):  # the user's own, which has its own data
+    if str(settings.get("task.name", "language")).lower() not in TASKS:  # a user's task brings its data
         inherited = {key: x for key, x in inherited.items() if not key.startswith("data.")}
     is_prepared = [dataset.exists(storage.path(path)) for path in _corpora(inherited | settings)]
     if is_prepared and all(is_prepared):  # which has its own tokens and tags

@@ -187,10 +187,8 @@ def _cached(
             tagger.describe(writer)
 
     recipe = *_recipe(config, sources, tokenizer_identity), parser and parser.recipe
-    name, columns = (
-        config.corpus or "Python's standard library",
-        tagging.COLUMN if parser or has_trees else {},
-    )
+    name = config.corpus or "Python's standard library"
+    columns = tagging.COLUMN if parser or has_trees else {}
     inputs = [*files, *tokenised.indexes(files)]
     found = cache.get(
         config.cache_dir, name, inputs, recipe, make_tokenizer, write, config.origin("text"), **columns

@@ -64,9 +64,8 @@ def parse_json(content: str, where: str) -> Any:
         is_small, f"{where} is too large: it has over {_MOST_MARKS:,} of , : [ and {{. Save it as JSON Lines"
     )
     try:
-        return jiter.from_json(
-            content.encode()
-        )  # which also bounds the nesting, and refuses half a surrogate pair
+        # It also bounds the nesting, and refuses half a surrogate pair.
+        return jiter.from_json(content.encode())
     except ValueError as error:
         fault, _, place = str(error).rpartition(" at line ")
         line = f", line {place.partition(' ')[0]}" if "\n" in content else ""
@@ -83,18 +82,15 @@ def json_records(path: epath.Path) -> Iterator[tuple[str, Any]]:
 
 def lines(path: epath.Path, longest: int = LONGEST_ROW) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, without its line end, beside its number. See `blocks`."""
-    return (
-        (number, line) for number, line in enumerate(_split(blocks(path, longest=longest)), 1) if line.strip()
-    )
+    numbered = enumerate(_split(blocks(path, longest=longest)), 1)
+    return ((number, line) for number, line in numbered if line.strip())
 
 
 def aligned_lines(path: epath.Path) -> Iterator[str]:
     """Every line, blank or not, as `wc -l` counts them: in a file with any LF, a stray CR is a space."""
     has_lf = "\n" in next(blocks(path, "\n"), "")
-    return (
-        line.replace("\r", " ").strip()
-        for line in _split(blocks(path, "\n" if has_lf else None, LONGEST_ROW))
-    )
+    raw_lines = _split(blocks(path, "\n" if has_lf else None, LONGEST_ROW))
+    return (line.replace("\r", " ").strip() for line in raw_lines)
 
 
 def _uncompressed(path: epath.Path) -> epath.Path:

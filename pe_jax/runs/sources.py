@@ -193,9 +193,8 @@ class _Trained(ModelSource):
     def held_out(self, path: str | None, split: str = "validation") -> Split:
         """The run's own `split`, if `path` is None or its unchanged corpus. Else all there that is not trained on."""
         if path is not None and not self._is_own(path):
-            return (
-                self.task().held_out(path, self.tokenizer(), split).unseen(self.trained_on(), path, self.name)
-            )
+            documents = self.task().held_out(path, self.tokenizer(), split)
+            return documents.unseen(self.trained_on(), path, self.name)
         missing = self._dataset.unscored or f"the data of {self.name} has no {split} split"
         require(split in self._dataset.splits, missing)
         return self._dataset.splits[split]

@@ -38,13 +38,13 @@ def of_items(items: Sequence[Sequence[str]], phrased: int | None = None) -> Size
     """Labelled pairs, or texts. One of the first `phrased` texts also holds each other that is a run of its words."""
     if len(items[0]) > 1:
         return of_pairs(items)
-    found, sizes = of_texts(items)
-    return found.adding(prints.PHRASE, _phrases([text for (text,) in items], phrased)), sizes
+    whole_texts, sizes = of_texts(items)
+    return whole_texts.adding(prints.PHRASE, _phrases([text for (text,) in items], phrased)), sizes
 
 
 def scan_bases(sequences: Iterable[Iterable[bytes]]) -> Iterator[Batch]:
     """A passage is 32 bases, of either strand."""
-    known = ((piece.upper().translate(None, _NOT_BASES) for piece in own) for own in sequences)
+    known = ((piece.upper().translate(None, _NOT_BASES) for piece in pieces) for pieces in sequences)
     return prints.scan(known, 32, _COMPLEMENTS)
 
 

@@ -52,7 +52,8 @@ class Split:
         prints: Callable[[], Prints | None] = lambda: None,
         written: Sequence[str] | None = None,
     ) -> None:
-        self.columns, self.offsets, self.prints, self.written = columns, offsets, prints, written
+        self.columns, self.offsets = columns, offsets
+        self.prints, self.written = prints, written
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -76,32 +77,30 @@ class Split:
 
     def unseen(self, trained: Iterable[Prints], name: str, model: str) -> "Split":
         """Without the documents that `model` was trained on, which `trained` knows. It raises if none is left."""
-        if (own := self.prints()) is None:
+        if (prints := self.prints()) is None:
             return self
-        kept = ~np.any([np.zeros(len(own), bool), *(own.within(each, SEEN) for each in trained)], axis=0)
+        kept = np.ones(len(prints), bool)
+        for training in trained:
+            kept &= ~prints.within(training, SEEN)
         if not kept.any():
             raise NotHeldOut(
                 f"{name} is not held out: {model} was trained on {SEEN:.0%} or more of each document in it"
             )
         if kept.all():
             return self
-        log.info(
-            "Of %d documents in %s, %d are left out, as %s was trained on them.",
-            len(kept),
-            name,
-            (~kept).sum(),
-            model,
-        )
-        return self._only(kept, own)
+        message = "Of %d documents in %s, %d are left out, as %s was trained on them."
+        log.info(message, len(kept), name, (~kept).sum(), model)
+        return self._only(kept, prints)
 
-    def _only(self, documents: Mask, own: Prints) -> "Split":
-        records, sizes = np.repeat(documents, len(self) // len(documents)), np.diff(self.offsets)
-        starts, offsets = self.offsets[:-1][records], np.append(0, np.cumsum(sizes[records]))
+    def _only(self, documents: Mask, prints: Prints) -> "Split":
+        records = np.repeat(documents, len(self) // len(documents))
+        starts = self.offsets[:-1][records]
+        offsets = np.append(0, np.cumsum(np.diff(self.offsets)[records]))
         columns: Any = {name: views.Records(x, starts, offsets) for name, x in self.columns.items()}
         if offsets[-1] <= _MOST_COPIED:
             columns = {name: np.asarray(x) for name, x in columns.items()}
         written = self.written and list(itertools.compress(self.written, documents))
-        return Split(columns, offsets, lambda: own[documents], written)
+        return Split(columns, offsets, lambda: prints[documents], written)
 
 
 class Dataset:
@@ -118,9 +117,8 @@ class Dataset:
         self.syntax: dict[str, Any] | None = self.manifest.get("syntax")  # where any tags came from
         self.origin: dict[str, Any] = self.manifest.get("origin") or {}  # its kind, and the keys that made it
         self.inherited: Prints | None = None  # what the model that a run starts from was trained on
-        self._extras: dict[str, str] = self.manifest.get(
-            "extras", {}
-        )  # the digest of each file that `hash` lacks
+        # The digest of each file that `hash` does not cover.
+        self._extras: dict[str, str] = self.manifest.get("extras", {})
         self._local = local = Path(folder) if storage.is_local(folder) else _download(folder, self.manifest)
         self._mapped: dict[str, Any] = self.manifest.get("mapped", {})
         self._files = [_open_mapped(local, **entry) for entry in self._mapped.get("files", ())]
@@ -177,24 +175,24 @@ class Dataset:
 
     def after(self, inherited: Prints, model: str) -> "Dataset":
         """For a run that starts from `model`: with nothing held out that `inherited` says it was trained on."""
-        found = self.unseen(inherited, model)
-        found.inherited = inherited
-        return found
+        dataset = self.unseen(inherited, model)
+        dataset.inherited = inherited
+        return dataset
 
     def save_trained(self, folder: epath.Path) -> None:
         """Leaves with a run the fingerprints of what it trains on, which outlive this set."""
-        for name, own in {INHERITED: self.inherited, TRAINED: self.splits["train"].prints()}.items():
-            if own is not None:
-                storage.write(folder / name, bytes(own))
+        for name, prints in {INHERITED: self.inherited, TRAINED: self.splits["train"].prints()}.items():
+            if prints is not None:
+                storage.write(folder / name, bytes(prints))
 
     def unseen(self, trained: Prints, model: str, name: str = "") -> "Dataset":
         """With nothing held out that `model` was trained on. In messages, `name` follows that of a split."""
-        found = copy.copy(self)
-        found.splits = {
-            own: split if own == "train" else split.unseen([trained], f"the {own} split{name}", model)
-            for own, split in self.splits.items()
-        }
-        return found
+        dataset = copy.copy(self)
+        dataset.splits = dict(self.splits)
+        for split_name, split in self.splits.items():
+            if split_name != "train":
+                dataset.splits[split_name] = split.unseen([trained], f"the {split_name} split{name}", model)
+        return dataset
 
     def _split(self, name: str, records: int, tokens: int) -> Split:
         def stored(column: str, dtype: Any, count: int) -> np.ndarray:

@@ -98,9 +98,8 @@ def divide(config: DataConfig, files: Files, tokenizer: FindTokenizer) -> Divide
             elif place != NOWHERE:
                 yield splits.NAMES[place], document
 
-    held = {
-        splits.NAMES[split]: spool.gather(places == split) for split in (VALIDATION, TEST) if split in places
-    }
+    present = [split for split in (VALIDATION, TEST) if split in places]
+    held = {splits.NAMES[split]: spool.gather(places == split) for split in present}
     return Divided(documents, {"train": spool.summarise(places == TRAIN), **held})
 
 
@@ -110,14 +109,13 @@ def _with_validation(spool: Spool, places: np.ndarray, every: int) -> tuple[np.n
     pool, stride = _pool(sizes, places == TRAIN)
     if not pool.any():
         return places, True
-    pool_prints = spool.gather(pool)
+    candidates = spool.gather(pool)
     every = max(every // stride, min(every, DataConfig.hold_out_every))
-    places[pool] = splits.taking_turns(pool_prints, sizes[pool], functools.partial(splits.turns, every=every))
+    places[pool] = splits.taking_turns(candidates, sizes[pool], functools.partial(splits.turns, every=every))
     if VALIDATION in places:
         return places, False
-    places[pool] = np.where(
-        pool_prints.originals(sizes[pool]), TRAIN, NOWHERE
-    )  # one document, and its copies
+    # The pool is one document and its copies.
+    places[pool] = np.where(candidates.originals(sizes[pool]), TRAIN, NOWHERE)
     return places, True
 
 
@@ -128,9 +126,7 @@ def _pool(sizes: np.ndarray, training: Mask) -> tuple[Mask, int]:
     short = np.flatnonzero(training & (sizes <= _LONGEST))
     total, pool = int(sizes[short].sum()), np.zeros(len(sizes), bool)
     stride = total // _POOL + 1
-    if (
-        total >= _LONGEST
-    ):  # or else the text is nearly all in huge documents, and these would not stand for it
+    if total >= _LONGEST:  # or else nearly all text is in huge documents, which these would not represent
         chosen = short[::stride]
         pool[chosen[np.cumsum(sizes[chosen]) <= _POOL]] = True
     return pool, stride

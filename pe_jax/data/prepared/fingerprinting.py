@@ -18,13 +18,13 @@ _BLOCK = 1 << 23  # bytes of hashes that are read at once
 def save(folder: Path, prints: Mapping[str, Prints]) -> list[str]:
     """Writes the fingerprints of each split, and returns the names of the files."""
     names = []
-    for split, split_prints in prints.items():
+    for split, of_split in prints.items():
         names.append(f"{split}.prints")
-        (folder / names[-1]).write_bytes(bytes(split_prints))
-        if split_prints.stored:
+        (folder / names[-1]).write_bytes(bytes(of_split))
+        if of_split.stored:
             names.append(f"{split}.hashes")
             with (folder / names[-1]).open("wb") as file:
-                file.writelines(block.astype("<u8").tobytes() for block in split_prints.hashes())
+                file.writelines(block.astype("<u8").tobytes() for block in of_split.hashes())
     return names
 
 
@@ -56,11 +56,8 @@ def of_tokens(
 
     # The splits are read together, since a text of one may be a phrase in another's.
     records = {name: list(split) for name, split in splits.items()}
-    prints = (
-        content.of_records(kind, (x for split in records.values() for x in split), tokenizer)
-        if splits
-        else None
-    )
+    every_record = (record for split in records.values() for record in split)
+    prints = content.of_records(kind, every_record, tokenizer) if splits else None
     if prints is None:
         return {}
     sizes = np.array(list(map(len, records.values())))

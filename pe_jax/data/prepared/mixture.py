@@ -1,4 +1,4 @@
-"""Several corpora as one set. Each is prepared on its own, so other weights or company tokenise nothing again."""
+"""Several corpora as one set. Each is prepared on its own, so changing the mixture does not retokenise."""
 
 import copy
 import dataclasses
@@ -36,17 +36,12 @@ class Mixture(Dataset):
         self.manifest = {"columns": first.manifest["columns"]}
         self.unscored = next((part.unscored for part in parts.values() if part.unscored), None)
         self.hash = sha256("".join(part.hash for part in parts.values()))
-        trained = {name: own for name, part in parts.items() if (own := part.splits["train"].prints())}
-        self._join(
-            {
-                name: part.unseen(
-                    Prints.joined([own for other, own in trained.items() if other != name]),
-                    "the rest of the mixture",
-                    name=f" of {name}",
-                )
-                for name, part in parts.items()
-            }
-        )
+        trained = {name: part.splits["train"].prints() for name, part in parts.items()}
+        separated = {}
+        for name, part in parts.items():
+            rest = Prints.joined([known for other, known in trained.items() if known and other != name])
+            separated[name] = part.unseen(rest, "the rest of the mixture", name=f" of {name}")
+        self._join(separated)
 
     @property
     def rules(self) -> int:
@@ -61,12 +56,15 @@ class Mixture(Dataset):
         return {name: part.prepared for name, part in self.parts.items()}
 
     def unseen(self, trained: Prints, model: str, name: str = "") -> Dataset:
-        found = copy.copy(self)
-        found._join({own: x.unseen(trained, model, f" of {own}") for own, x in self.parts.items()})
-        return found
+        mixture = copy.copy(self)
+        mixture._join(
+            {corpus: part.unseen(trained, model, f" of {corpus}") for corpus, part in self.parts.items()}
+        )
+        return mixture
 
     def _join(self, parts: dict[str, Dataset]) -> None:
-        self.parts, names = parts, dict.fromkeys(name for part in parts.values() for name in part.splits)
+        self.parts = parts
+        names = dict.fromkeys(name for part in parts.values() for name in part.splits)
         self.splits = {
             name: _Chained([part.splits[name] for part in parts.values() if name in part.splits])
             for name in names
@@ -80,7 +78,7 @@ class _Chained(Split):
             name: views.Chain([part.columns[name] for part in parts]) for name in parts[0].columns
         }
         self.columns = columns
-        self.prints = lambda: Prints.joined([own for part in parts if (own := part.prints())])
+        self.prints = lambda: Prints.joined([known for part in parts if (known := part.prints())])
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:  # type: ignore[override]
@@ -93,30 +91,29 @@ def prepared(config: DataConfig) -> Dataset:
     """The text at `data.path`, be it one corpus or several. A key applies to each corpus that has a use for it."""
     if not isinstance(config.path, tuple):
         return prepare.prepare(config)
-    own = {
+    configs = {
         name: dataclasses.replace(config, path=path, weights=None)
         for name, path in zip(names(config.path), config.path, strict=True)
     }
     ready = {
         name: prepare.opened(DataConfig(x.path, tags=x.tags, cache_dir=x.cache_dir), "text")
-        for name, x in own.items()
+        for name, x in configs.items()
         if prepare.is_prepared(x.corpus)
     }
-    raw = {name: Corpus(x) for name, x in own.items() if name not in ready}
+    raw = {name: Corpus(x) for name, x in configs.items() if name not in ready}
     for key in ("hold_out_every", "text_field", "parser"):
         is_as_made = any(part.origin[key] == getattr(config, key) for part in ready.values())
-        is_as_made |= key == "parser" and any(
-            x.syntax and x.syntax[key] == config.parser for x in ready.values()
-        )
+        if key == "parser":
+            is_as_made |= any(part.syntax and part.syntax[key] == config.parser for part in ready.values())
         if not is_as_made and all(key in corpus.unused for corpus in raw.values()):
             config.require_unset("no corpus of the mixture has a use for it", key)
 
     tokenizer = _tokenizer(config, ready, list(raw.values()))
     prepare.check_vocab_size(config, tokenizer)
     for name, part in ready.items():
-        require(part.tokenizer == tokenizer, f"{own[name].path} was prepared with another tokenizer")
+        require(part.tokenizer == tokenizer, f"{configs[name].path} was prepared with another tokenizer")
     made = {name: corpus.prepared(tokenizer.content, lambda: tokenizer) for name, corpus in raw.items()}
-    return Mixture({name: (ready | made)[name] for name in own})
+    return Mixture({name: (ready | made)[name] for name in configs})
 
 
 def reopened(places: str | Mapping[str, str]) -> Dataset:
@@ -137,9 +134,9 @@ def names(paths: Sequence[str]) -> list[str]:
     fixed = [parts[: max(_fixed_depth(parts), 1)] for parts in whole]
     parts = [short if fixed.count(short) == 1 else long for short, long in zip(fixed, whole, strict=True)]
 
-    def name(own: tuple[str, ...]) -> str:
-        depths = (n for n in range(1, len(own)) if sum(other[-n:] == own[-n:] for other in parts) == 1)
-        return "/".join(own[-next(depths, len(own)) :])
+    def name(path: tuple[str, ...]) -> str:
+        depths = (n for n in range(1, len(path)) if sum(other[-n:] == path[-n:] for other in parts) == 1)
+        return "/".join(path[-next(depths, len(path)) :])
 
     return list(map(name, parts))
 
@@ -159,7 +156,9 @@ def _tokenizer(config: DataConfig, ready: Mapping[str, Dataset], raw: Sequence[C
     if ready:
         return next(iter(ready.values())).tokenizer
     size, recipe = prepare.vocab_size(config), [corpus.recipe(None) for corpus in raw]
-    folder = cache.place(config.cache_dir, [file for each in raw for file, _ in each.files], (size, recipe))
+    folder = cache.place(
+        config.cache_dir, [file for corpus in raw for file, _ in corpus.files], (size, recipe)
+    )
     if not (folder / SentencePiece.filename).exists():
         texts = [text for corpus in raw for text in corpus.sample(1 / len(raw))]
         SentencePiece.train(texts, size).save(folder)

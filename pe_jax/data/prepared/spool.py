@@ -91,8 +91,8 @@ class Spool:
 
         A training document that is a copy gives way. If training still has a fifth of a held-out one, that gives way.
         """
-        held_prints = self.gather(held)
-        index = Index(held_prints.entries, held_prints.count)
+        held_out = self.gather(held)
+        index = Index(held_out.entries, held_out.count)
         left_out = np.zeros(len(held), bool)
         for shard, documents in self._numbered():
             left_out[documents], shared = compare(shard, training[documents], index)

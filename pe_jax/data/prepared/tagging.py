@@ -41,7 +41,7 @@ class Tagger:
 
     def tags(self, texts: Sequence[str], encoded: Sequence[Tokens]) -> list[Tags]:
         """The tag of each token of each text."""
-        raw = [each for each in texts if not isinstance(each, corpus.Parsed)]
+        raw = [text for text in texts if not isinstance(text, corpus.Parsed)]
         if raw and self.parser is None:
             raise UserError(
                 f"the text {raw[0]!r:.60} has no parse. Where trees come in {CONLLU}, name files that have this "
@@ -55,24 +55,24 @@ class Tagger:
         """Notes in a prepared set which parser made its tags, and what became of them."""
         name, identity = (self.parser.name, self.parser.identity) if self.parser else (None, CONLLU)
         writer.notes["syntax"] = {"parser": name, "identity": identity, "tags": "parsed", **self.counts}
-        log.info(
+        message = (
             "  Of {sentences:,} trees, {lifted:,} were not projective and are lifted. "
-            "Of {words:,} words, {untagged:,} have no token of their own, and so no tags.".format(
-                **self.counts
-            )
+            "Of {words:,} words, {untagged:,} have no token of their own, and so no tags."
         )
+        log.info(message.format(**self.counts))
 
     def encode_batch(self, texts: Sequence[str]) -> list[Tokens]:
         """The tagged tokens of each text. It remembers them, for the next model that is asked the same."""
-        if new := [each for each in dict.fromkeys(texts) if each not in self._known]:
+        if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
             encoded = self.tokenizer.encode_batch(new)
             for text, tokens, tags in zip(new, encoded, self.tags(new, encoded), strict=True):
                 self._known[text] = per_token.join(tokens, tags=in_form(self.form, tokens, tags))
-        return [self._known[each] for each in texts]
+        return [self._known[text] for text in texts]
 
     def aligned(self, text: str, tokens: Tokens, trees: Sequence[Tree]) -> Tags:
         """A token that words share, as `.)` may be, has the first one's tags, or those of a sentence's last."""
-        places, start = [place for place, each in enumerate(text) if not each.isspace()], 0
+        places = [place for place, character in enumerate(text) if not character.isspace()]
+        start = 0
         spans: list[tuple[int, int]] = []
         codes: list[int] = []
         for tree in trees:
@@ -85,8 +85,8 @@ class Tagger:
             codes += syntax.codes(heads)
             start += tree.size
         tags, free = np.zeros(len(tokens), np.uint8), 0
-        for code, own in zip(codes, self.tokenizer.spans(text, tokens, spans), strict=True):
-            if (first := max(own.start, free)) < min(own.stop, len(tokens)):
+        for code, subwords in zip(codes, self.tokenizer.spans(text, tokens, spans), strict=True):
+            if (first := max(subwords.start, free)) < min(subwords.stop, len(tokens)):
                 tags[first], free = code, first + 1
             else:
                 self.counts["untagged"] += 1
@@ -111,11 +111,15 @@ def control(parsed: Dataset, form: str, folder: str | None) -> Dataset:
             for start, stop in itertools.pairwise(split.offsets.tolist()):
                 writer.start_record(name)
                 for first in range(start, stop, _BLOCK):
-                    own = {key: x[first : min(first + _BLOCK, stop)] for key, x in split.columns.items()}
-                    writer.extend_record(name, **own | {"tags": in_form(form, own["tokens"], own["tags"])})
+                    block = {key: x[first : min(first + _BLOCK, stop)] for key, x in split.columns.items()}
+                    writer.extend_record(
+                        name, **block | {"tags": in_form(form, block["tokens"], block["tags"])}
+                    )
         writer.notes["syntax"] = about | {"tags": form}
         writer.notes |= {"separated": parsed.is_separated, "rules": parsed.rules}
-        writer.prints = {name: known for name, split in parsed.splits.items() if (known := split.prints())}
+        for name, split in parsed.splits.items():
+            if known := split.prints():
+                writer.prints[name] = known
 
     columns = {name: dtype for name, dtype in parsed.manifest["columns"].items() if name != "tokens"}
     recipe, origin = (parsed.hash, about, form, parsed.manifest.get("separated")), parsed.origin
@@ -128,9 +132,9 @@ def in_form(form: str, tokens: Tokens, tags: Tags) -> Tags:
         return tags if form == "parsed" else np.minimum(tags, 1)
     words = tags[tags > 0]
     sentences = np.cumsum(ends := _ends_sentence(words)) - ends
-    lots = np.random.default_rng(zlib.crc32(tokens.astype("<i4").tobytes())).random(len(words))
+    sort_keys = np.random.default_rng(zlib.crc32(tokens.astype("<i4").tobytes())).random(len(words))
     shuffled = np.array(tags)
-    shuffled[tags > 0] = words[np.lexsort([lots, sentences])]
+    shuffled[tags > 0] = words[np.lexsort([sort_keys, sentences])]
     return shuffled
 
 

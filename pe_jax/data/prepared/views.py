@@ -24,14 +24,14 @@ class View(abc.ABC):
             runs = np.split(where, np.flatnonzero(np.diff(where) != 1) + 1)
             return np.concatenate([self[:0], *(self[run[0] : run[-1] + 1] for run in runs if len(run))])
         start, stop, step = where.indices(len(self))
-        found = np.empty(max(stop - start, 0), self.dtype)
+        values = np.empty(max(stop - start, 0), self.dtype)
         part, at = int(self._edges.searchsorted(start, "right")) - 1, start
         while at < stop:
             edge, end = self._edges[part : part + 2].tolist()
             end = min(end, stop)
-            self._fill(found[at - start : end - start], part, at - edge)
+            self._fill(values[at - start : end - start], part, at - edge)
             part, at = part + 1, end
-        return found[::step]
+        return values[::step]
 
     @abc.abstractmethod
     def _fill(self, target: np.ndarray, part: int, start: int) -> None:

@@ -48,15 +48,16 @@ class Writer:
     def map(self, files: Sequence[epath.Path], vocab_size: int) -> None:
         """Leaves the tokens in these flat files. Each piece must then have its `place`."""
         for file in files:
-            path, (dtype, header, *_) = Path(storage.resolved(file)), layouts.of(file, vocab_size)
-            self._starts.setdefault(file, sum(each["count"] for each in self._mapped.values()))
+            path = Path(storage.resolved(file))
+            dtype, header, *_ = layouts.of(file, vocab_size)
+            self._starts.setdefault(file, sum(entry["count"] for entry in self._mapped.values()))
             self._mapped[file] = {
                 "path": str(path),
                 "dtype": dtype,
                 "header": header,
                 "sha256": sha256_of_file(path),
+                "count": (path.stat().st_size - header) // np.dtype(dtype).itemsize,
             }
-            self._mapped[file]["count"] = (path.stat().st_size - header) // np.dtype(dtype).itemsize
 
     def start_record(self, split: str) -> None:
         sizes = self.sizes.setdefault(split, {"records": 0, "tokens": 0})
@@ -79,7 +80,8 @@ class Writer:
                 if self._mapped and place:
                     self._append(f"{split}.starts", np.array(self._starts[place[0]] + place[1], OFFSETS))
                 if work is not None:
-                    self._works[split].append((self.sizes[split]["records"] - 1, prints.name(work.encode())))
+                    record = self.sizes[split]["records"] - 1
+                    self._works[split].append((record, prints.name(work.encode())))
                 self.extend_record(split, tokens=np.array([separator]))
             self.extend_record(split, tokens=tokens)
 
@@ -104,7 +106,7 @@ class Writer:
             self.notes["mapped"] = {
                 "files": list(self._mapped.values()),
                 "separator": tokenizer.separator,
-                "digests": {name: own for name, own in digests.items() if name not in self._files},
+                "digests": {name: digest for name, digest in digests.items() if name not in self._files},
             }
         return {
             "format": MAPPED if self._mapped else FORMAT,
@@ -140,9 +142,7 @@ def create(folder: epath.Path, tokenizer: tokenizers.Tokenizer, **columns: str) 
     """Writes a set of tokens, and of other `columns` with these dtypes. It appears at `folder` whole or not at all."""
     with dataset.draft_of(folder) as draft, contextlib.ExitStack() as files:
         dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
-        yield (
-            writer := Writer(
-                draft, {"tokens": dtype} | {name: np.dtype(own) for name, own in columns.items()}, files
-            )
-        )
+        dtypes = {"tokens": dtype} | {name: np.dtype(code) for name, code in columns.items()}
+        writer = Writer(draft, dtypes, files)
+        yield writer
         storage.write_json(epath.Path(draft, MANIFEST), writer.finish(tokenizer))

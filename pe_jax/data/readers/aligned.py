@@ -25,31 +25,27 @@ class Parallel(NamedTuple):
     languages: tuple[str, str] | None = None
 
     def read(self) -> Iterator[tuple[str, str]]:
-        return (
-            _of_records(self.files, self.languages)
-            if self.languages
-            else read((self.files[0], self.files[1]))
-        )
+        if self.languages:
+            return _of_records(self.files, self.languages)
+        return read((self.files[0], self.files[1]))
 
 
 def for_training(path: str, source: str, target: str) -> list[Parallel]:
     """The training pairs at `path`, and then any published validation pairs."""
-    if not (found := _records(path, source)):
+    if not (record_files := _records(path, source)):
         return [Parallel(files(path, source, target))]
-    named = split_names.for_training(found)
+    split_of = dict(zip(record_files, split_names.for_training(record_files), strict=True))
     return [
-        Parallel(
-            tuple(file for file, own in zip(found, named, strict=True) if own == split), (source, target)
-        )
+        Parallel(tuple(file for file in record_files if split_of[file] == split), (source, target))
         for split in (splits.TRAIN, splits.VALIDATION)
-        if split in named
+        if split in split_of.values()
     ]
 
 
 def for_scoring(path: str, source: str, target: str, split: str = "validation") -> Parallel:
     """The pairs at `path`. Of published splits it is only `split`."""
-    if found := _records(path, source):
-        return Parallel(tuple(split_names.for_scoring(found, split)), (source, target))
+    if record_files := _records(path, source):
+        return Parallel(tuple(split_names.for_scoring(record_files, split)), (source, target))
     return Parallel(files(path, source, target))
 
 
@@ -60,11 +56,11 @@ def files(prefix: str, source: str, target: str) -> Pair:
 
     def one(language: str) -> epath.Path:
         names = (f"{stem.name}.{language}{end}".lower() for end in ("", *text.COMPRESSIONS, ".txt"))
-        found = [beside[name] for name in names if name in beside]
+        matches = [beside[name] for name in names if name in beside]
         require(
-            found, f"there is no {prefix}.{language}: name the two files of a pair without their languages"
+            matches, f"there is no {prefix}.{language}: name the two files of a pair without their languages"
         )
-        return found[0]
+        return matches[0]
 
     return one(source), one(target)
 
@@ -95,7 +91,7 @@ def _records(path: str, source: str) -> list[epath.Path]:
     root = storage.path(path)
     is_glob = any(mark in path for mark in "*?[")
     beside = [] if is_glob and not root.parent.exists() else storage.children(root.parent)
-    if any(each.name.lower().startswith(f"{root.name}.{source}".lower()) for each in beside):
+    if any(sibling.name.lower().startswith(f"{root.name}.{source}".lower()) for sibling in beside):
         return []
     return list(filter(rows.has_fields, corpus.files(path))) if is_glob or root.exists() else []
 
@@ -103,16 +99,18 @@ def _records(path: str, source: str) -> list[epath.Path]:
 def _of_records(paths: tuple[epath.Path, ...], languages: tuple[str, str]) -> Iterator[tuple[str, str]]:
     """The Hub has the two sides in a field named "translation". They may also be fields of their own."""
     kept = blank = 0
-    for where, record in (each for path in paths for each in rows.read(path, ["translation", *languages])):
+    for where, record in (row for path in paths for row in rows.read(path, ["translation", *languages])):
         if isinstance(record, dict) and "translation" in record and "translation" not in languages:
             record = record["translation"]
         keys = zip(languages, ("task.source", "task.target"), strict=True)
         sides = [record[rows.field(record, [language], where, key)] for language, key in keys]
         require(all(isinstance(x, str | None) for x in sides), f"{where}: both sides must be text")
         source, target = (" ".join((side or "").splitlines()).strip() for side in sides)
-        kept, blank = kept + bool(source and target), blank + (not (source and target))
         if source and target:
+            kept += 1
             yield source, target
+        else:
+            blank += 1
     require(kept, f"{paths[0]} has no pair of sentences")
     if blank:
         log.warning("%d pairs of %s are left out, as a side is blank.", blank, paths[0])

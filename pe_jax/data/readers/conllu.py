@@ -62,15 +62,15 @@ def read(path: epath.Path) -> Iterator[Sentence]:
 
 def depths(heads: Sequence[int]) -> list[int]:
     """How many arcs lie between each word and the root word. One that never reaches it has the sentence's length."""
-    found = {0: -1}
+    depth_of = {0: -1}
     for word in range(1, len(heads) + 1):
         path = []
-        while word not in found:
-            found[word] = len(heads)  # which stays, if this path comes round to it
+        while word not in depth_of:
+            depth_of[word] = len(heads)  # which stays, if this path comes round to it
             path.append(word)
             word = heads[word - 1]
-        found |= {each: min(found[word] + n, len(heads)) for n, each in enumerate(reversed(path), 1)}
-    return [found[word] for word in range(1, len(heads) + 1)]
+        depth_of |= {below: min(depth_of[word] + n, len(heads)) for n, below in enumerate(reversed(path), 1)}
+    return [depth_of[word] for word in range(1, len(heads) + 1)]
 
 
 def _token(line: str, where: str) -> conllu.Token:
@@ -107,9 +107,9 @@ def _sentence(path: epath.Path, rows: list[tuple[int, conllu.Token]], opens_docu
 
     require(words, f"{path}, line {rows[0][0]}: the sentence has no words")
     heads = [word.head for word in words]
-    for number, (where, own) in enumerate(zip(lines, heads, strict=True)):
-        require(own <= len(words), f"{where}: the head is {own}, and the sentence has {len(words)} words")
-        require(own or heads.index(0) == number, f"{where}: the sentence has a second root")
+    for number, (where, head) in enumerate(zip(lines, heads, strict=True)):
+        require(head <= len(words), f"{where}: the head is {head}, and the sentence has {len(words)} words")
+        require(head or heads.index(0) == number, f"{where}: the sentence has a second root")
     for where, depth in zip(lines, depths(heads), strict=True):
         require(depth < len(words), f"{where}: this word's heads run in a cycle, and never reach the root")
     return Sentence(written.rstrip(), words, opens_document)

@@ -58,9 +58,9 @@ def files(pattern: str | None, what: str = "corpus") -> list[epath.Path]:
         fixed = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
         matches = list(epath.Path(fixed).glob(pattern[len(fixed) + 1 :]))
     require(matches, f"the {what} {pattern} does not exist")
-    found = {file for match in matches if match == root or not _is_stray(match) for file in _below(match)}
-    require(found, f"the {what} {pattern} holds no files")
-    return sorted(found, key=str)
+    paths = {file for match in matches if match == root or not _is_stray(match) for file in _below(match)}
+    require(paths, f"the {what} {pattern} holds no files")
+    return sorted(paths, key=str)
 
 
 def no_tokenizer(path: epath.Path) -> Tokenizer:
@@ -107,7 +107,8 @@ def _treebank(path: epath.Path) -> Iterator[Document]:
             piece.sentence = sentence
             yield (number := number + sentence.opens_document), piece
 
-    return ((piece for _, piece in own) for _, own in itertools.groupby(pieces(), lambda pair: pair[0]))
+    numbered = itertools.groupby(pieces(), lambda pair: pair[0])
+    return ((piece for _, piece in document) for _, document in numbered)
 
 
 def _records(
@@ -154,10 +155,10 @@ def _below(path: epath.Path) -> Iterator[epath.Path]:
 
 def _standard_library() -> list[epath.Path]:
     root = Path(sysconfig.get_path("stdlib"))
-    found = []
+    paths = []
     for folder, folders, names in os.walk(root):
         folders[:] = [name for name in folders if name not in _NOT_LIBRARY and name.isidentifier()]
         sources = (name for name in names if name.endswith(".py") and not name.startswith("_sysconfigdata"))
-        found += [epath.Path(folder, name) for name in sources]
-    require(found, f"this Python has no source files in {root}: set data.path")
-    return sorted(found, key=str)
+        paths += [epath.Path(folder, name) for name in sources]
+    require(paths, f"this Python has no source files in {root}: set data.path")
+    return sorted(paths, key=str)

@@ -45,9 +45,8 @@ class Layout(NamedTuple):
 def index_of(path: epath.Path) -> epath.Path | None:
     """The Megatron index beside a `.bin` file, if there is one."""
     index = path.parent / (text.stem(path) + INDEX)
-    return (
-        index if text.suffix(path) == ".bin" and rules.version() == rules.LATEST and index.exists() else None
-    )
+    may_have_index = text.suffix(path) == ".bin" and rules.version() == rules.LATEST
+    return index if may_have_index and index.exists() else None
 
 
 def of(path: epath.Path, vocab_size: int) -> Layout:

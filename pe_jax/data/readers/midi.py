@@ -66,8 +66,8 @@ def catalogues(files: Sequence[epath.Path]) -> list[epath.Path]:
     above = {folder for path in paths for folder in path.parents if not str(folder).endswith("://")}
     root = next(x for x in paths[0].parents if all(path.is_relative_to(x) for path in paths[::2]))
     beside = (x for folder in (root, root.parent) for x in _children(folder) if _ABOUT.search(x.name))
-    found = (path for folder in {*above, *beside} for path in _children(folder) if _is_catalogue(path))
-    return sorted(set(map(storage.resolved, found)), key=str)
+    table_files = (path for folder in {*above, *beside} for path in _children(folder) if _is_catalogue(path))
+    return sorted(set(map(storage.resolved, table_files)), key=str)
 
 
 def entries(files: Sequence[epath.Path]) -> list[Entry]:
@@ -75,22 +75,21 @@ def entries(files: Sequence[epath.Path]) -> list[Entry]:
     rows = [(path.parent, name, entry) for path in catalogues(files) for name, entry in _listed(path)]
     published = {entry.piece: entry.split for _, _, entry in rows if entry.split}
     # A name is from the catalogue's folder or, if one of the two was moved, is the end of a file's path.
-    listed = {name: entry for _, name, entry in rows} | {
-        str(storage.resolved(folder / name)): entry for folder, name, entry in rows
-    }
+    listed = {name: entry for _, name, entry in rows}
+    listed |= {str(storage.resolved(folder / name)): entry for folder, name, entry in rows}
 
     def entry(file: epath.Path) -> Entry:
         paths = str(storage.resolved(file)), storage.absolute(str(file)) or ""
         ends = (path[slash.end() :] for path in paths for slash in re.finditer("/", path))
-        found = next((listed[x] for x in (*paths, *ends) if x in listed), Entry(str(file), is_listed=False))
-        return found._replace(split=found.split or published.get(found.piece))
+        match = next((listed[x] for x in (*paths, *ends) if x in listed), Entry(str(file), is_listed=False))
+        return match._replace(split=match.split or published.get(match.piece))
 
-    found = list(map(entry, files))
-    if unlisted := sum(not each.is_listed for each in found):
+    by_file = list(map(entry, files))
+    if unlisted := sum(not match.is_listed for match in by_file):
         log.warning(
             "No catalogue lists %d of the MIDI files, so each counts as a piece of its own.", unlisted
         )
-    return found
+    return by_file
 
 
 def read(files: Sequence[epath.Path], entries: Sequence[Entry]) -> Iterator[Piece]:
@@ -99,13 +98,13 @@ def read(files: Sequence[epath.Path], entries: Sequence[Entry]) -> Iterator[Piec
     low, high = remi().config.pitch_range
     for file, entry in zip(files, entries, strict=True):
         score = score_of(file)
-        notes = [
-            n for track in score.tracks for n in track.notes if low <= n.pitch <= high and not track.is_drum
-        ]
+        pitched_tracks = (track for track in score.tracks if not track.is_drum)
+        notes = [note for track in pitched_tracks for note in track.notes if low <= note.pitch <= high]
         require(notes, f"{file} has no notes that a piano can play")
         if dropped := score.note_num() - len(notes):
             log.warning("%s: %d notes are drums, or beyond a piano's range, and are left out.", file, dropped)
-        (merged := symusic.Track()).notes = sorted(notes, key=lambda note: (note.time, note.pitch))
+        merged = symusic.Track()
+        merged.notes = sorted(notes, key=lambda note: (note.time, note.pitch))
         score.tracks = [merged]
         yield Piece("", True, np.array(remi().encode(score)[0].ids, np.int16) + 1, work=entry.work)
 
@@ -134,8 +133,8 @@ def transposed(tokens: Tokens, symbols: Symbols, most: int, rng: np.random.Gener
 @functools.cache
 def _pitches(symbols: Symbols) -> tuple[int, int]:
     """The first and the last token that is a pitch. Those between rise by semitones."""
-    found = [token for token, symbol in enumerate(symbols.symbols) if re.fullmatch(r"Pitch_\d+", symbol)]
-    return found[0], found[-1]
+    pitches = [token for token, symbol in enumerate(symbols.symbols) if re.fullmatch(r"Pitch_\d+", symbol)]
+    return pitches[0], pitches[-1]
 
 
 @functools.cache
@@ -194,5 +193,5 @@ def _listed(path: epath.Path) -> Iterator[tuple[str, Entry]]:
         for file in row.keys() & _CATALOGUES:
             composer, title = _CATALOGUES[file]
             require(row.get(title) and composer in row, f"{where}: it needs a {composer} and a {title}")
-            piece = ": ".join(prints.letters(row[x]).decode().strip(".") for x in (composer, title))
+            piece = ": ".join(prints.letters(row[key]).decode().strip(".") for key in (composer, title))
             yield posixpath.normpath(row[file].replace("\\", "/")), Entry(piece, split)

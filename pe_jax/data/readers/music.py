@@ -76,7 +76,7 @@ def _pitches(path: epath.Path) -> np.ndarray:
     while not steps[-1]:
         steps.pop()
     are_voices = len(tracks) == chorales.VOICES and all(len(dict(notes)) == len(notes) for notes in steps)
-    found = np.full((len(steps), chorales.VOICES), _REST)
+    pitches = np.full((len(steps), chorales.VOICES), _REST)
     for step, notes in enumerate(steps):
         where = f"{path}, beat {1 + step // _STEPS}"
         require(
@@ -84,8 +84,8 @@ def _pitches(path: epath.Path) -> np.ndarray:
             f"{where}: {len(notes)} notes sound at once, and a chorale has four",
         )
         for voice, pitch in notes if are_voices else enumerate(sorted((x for _, x in notes), reverse=True)):
-            found[step, voice] = pitch
-    return found
+            pitches[step, voice] = pitch
+    return pitches
 
 
 def _voices(symusic: Any, words: list[str]) -> Any:

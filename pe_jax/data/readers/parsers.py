@@ -29,7 +29,7 @@ class Tree(NamedTuple):
 
     @classmethod
     def of(cls, sentence: conllu.Sentence) -> "Tree":
-        before = [0, *itertools.accumulate(not each.isspace() for each in sentence.text)]
+        before = [0, *itertools.accumulate(not character.isspace() for character in sentence.text)]
         return cls([(before[word.span[0]], before[word.span[1]]) for word in sentence.words], sentence.heads)
 
     @property
@@ -54,37 +54,35 @@ class Spacy(Parser):
         meta = records.Record(text.read_json(epath.Path(folder, "meta.json")), str(folder))
         require((folder / "parser/model").is_file(), f"the spaCy model {folder} has no parser")
         version = "{}_{} {}".format(*(meta.get(key, str) for key in ("lang", "name", "version")))
-        weights = b"".join(
-            path.read_bytes() for path in sorted([*folder.glob("*/model"), *folder.glob("tokenizer")])
-        )
+        weight_files = sorted([*folder.glob("*/model"), *folder.glob("tokenizer")])
+        weights = b"".join(path.read_bytes() for path in weight_files)
         self.identity = self.recipe = f"{version} ({sha256(weights, 8)})"
         self.name, self._folder = name, folder
 
     def parse(self, texts: Sequence[str]) -> Iterator[list[Tree]]:
         """A blank line ends a sentence. Other white space is read as one space."""
         paragraphs = [
-            [" ".join(p.split()) for p in re.split(r"\n\s*\n", each) if p.strip()] for each in texts
+            [" ".join(p.split()) for p in re.split(r"\n\s*\n", passage) if p.strip()] for passage in texts
         ]
         longest = max(map(len, itertools.chain(*paragraphs)), default=0)
         require(
             longest <= self._model.max_length, f"a paragraph of {longest:,} characters is too long to parse"
         )
         parsed = self._model.pipe(itertools.chain(*paragraphs), batch_size=64)
-        for own in paragraphs:
-            yield [_tree(sentence) for done in itertools.islice(parsed, len(own)) for sentence in done.sents]
+        for of_text in paragraphs:
+            yield [
+                _tree(sentence) for done in itertools.islice(parsed, len(of_text)) for sentence in done.sents
+            ]
 
     @functools.cached_property
     def _model(self) -> Any:
-        spacy, unused = (
-            optional("spacy", "syntax"),
-            ["attribute_ruler", "lemmatizer", "morphologizer", "ner", "tagger"],
-        )
+        spacy = optional("spacy", "syntax")
+        unused = ["attribute_ruler", "lemmatizer", "morphologizer", "ner", "tagger"]
         try:
             return spacy.load(self._folder, exclude=unused)
         except (OSError, ValueError) as error:
-            raise UserError(
-                f"cannot load the spaCy model {self._folder}: {str(error).strip().splitlines()[0]}"
-            ) from None
+            cause = str(error).strip().splitlines()[0]
+            raise UserError(f"cannot load the spaCy model {self._folder}: {cause}") from None
 
 
 class Lookup(Parser):
@@ -96,9 +94,9 @@ class Lookup(Parser):
         self.name, self.recipe, self._files = name, stamps, files
 
     def parse(self, texts: Sequence[str]) -> Iterator[list[Tree]]:
-        found = [self._cover("".join(each.split())) for each in texts]
+        covers = [self._cover("".join(passage.split())) for passage in texts]
         missing = dict.fromkeys(
-            " ".join(each.split()) for each, own in zip(texts, found, strict=True) if own is None
+            " ".join(passage.split()) for passage, trees in zip(texts, covers, strict=True) if trees is None
         )
         if missing:
             storage.write(listed := epath.Path(storage.cache(), "unparsed.txt"), "\n".join(missing) + "\n")
@@ -106,7 +104,7 @@ class Lookup(Parser):
                 f"{self.name} has no parse of {len(missing):,} texts, such as {next(iter(missing))!r:.80}. "
                 f"They are in {listed}, one to a line: parse them too"
             )
-        return (own or [] for own in found)
+        return (trees or [] for trees in covers)
 
     def _cover(self, squeezed: str) -> list[Tree] | None:
         """Known sentences that spell the text, the longest first."""
@@ -119,17 +117,15 @@ class Lookup(Parser):
                 return so_far
             if start not in tried:
                 tried.add(start)
-                fitting = (
-                    trees.get(squeezed[start : start + n]) for n in sizes if start + n <= len(squeezed)
-                )
+                stops = (start + size for size in sizes if start + size <= len(squeezed))
+                fitting = (trees.get(squeezed[start:stop]) for stop in stops)
                 waiting += [(start + tree.size, [*so_far, tree]) for tree in fitting if tree]
         return None
 
     @functools.cached_property
     def _known(self) -> tuple[dict[str, Tree], list[int]]:
-        trees = {
-            "".join(each.text.split()): Tree.of(each) for path in self._files for each in conllu.read(path)
-        }
+        sentences = (sentence for path in self._files for sentence in conllu.read(path))
+        trees = {"".join(sentence.text.split()): Tree.of(sentence) for sentence in sentences}
         return trees, sorted(set(map(len, trees)))
 
 
@@ -137,11 +133,8 @@ def find(name: str) -> Parser:
     """The parser that `name` stands for: an installed spaCy model, a folder with one, or CoNLL-U files."""
     if is_package(name):
         spec = importlib.util.find_spec(name)
-        models = [
-            each
-            for place in (spec and spec.submodule_search_locations) or []
-            for each in _models(Path(place))
-        ]
+        folders = (spec and spec.submodule_search_locations) or []
+        models = [model for folder in folders for model in _models(Path(folder))]
         require(
             models, f"the parser {name} is not an installed spaCy model, a folder with one, or CoNLL-U files"
         )

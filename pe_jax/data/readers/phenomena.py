@@ -23,21 +23,19 @@ Phenomena = dict[str, list[Item]]
 
 def from_treebank(pattern: str, limit: int | None) -> Phenomena:
     """Parts of speech, each feature, relations and depth, in the first `limit` sentences of each file."""
-    found: Phenomena = collections.defaultdict(list)
+    phenomena: Phenomena = collections.defaultdict(list)
     for path in records.files(pattern, *conllu.SUFFIXES):
         for sentence in list(conllu.read(path))[:limit]:
             for word, depth in zip(sentence.words, conllu.depths(sentence.heads), strict=True):
                 labels = {"part of speech": word.part_of_speech, "depth": str(min(depth, _DEEPEST))}
-                for name, label in (
-                    labels | {f"feature {key}": x for key, x in word.features.items()}
-                ).items():
-                    found[name].append(Item(sentence.text, (word.span,), label, sentence.text))
+                labels |= {f"feature {key}": value for key, value in word.features.items()}
+                for name, label in labels.items():
+                    phenomena[name].append(Item(sentence.text, (word.span,), label, sentence.text))
                 if word.head:
                     spans = word.span, sentence.words[word.head - 1].span
-                    found["relation"].append(
-                        Item(sentence.text, spans, word.relation.split(":")[0], sentence.text)
-                    )
-    return dict(found)
+                    relation = word.relation.split(":")[0]
+                    phenomena["relation"].append(Item(sentence.text, spans, relation, sentence.text))
+    return dict(phenomena)
 
 
 def from_blimp(pattern: str, limit: int | None) -> Phenomena:
@@ -54,15 +52,15 @@ def from_blimp(pattern: str, limit: int | None) -> Phenomena:
 
 def from_files(pattern: str, limit: int | None) -> Phenomena:
     """A phenomenon for each file of JSON Lines. docs/reference/analyses.md has the format."""
-    found: Phenomena = {}
+    phenomena: Phenomena = {}
     for path in records.files(pattern, ".jsonl"):
-        require(stem(path) not in found, f"{path} has the name of another set")
-        items = found[stem(path)] = list(map(_item, records.json_lines(path)[:limit]))
+        require(stem(path) not in phenomena, f"{path} has the name of another set")
+        items = phenomena[stem(path)] = list(map(_item, records.json_lines(path)[:limit]))
         require(
             len({len(item.spans) for item in items}) == 1,
             f"{path}: every line needs as many spans as the first",
         )
-    return found
+    return phenomena
 
 
 def _item(record: records.Record) -> Item:
@@ -72,7 +70,7 @@ def _item(record: records.Record) -> Item:
         isinstance(label, str | int),
         f"{record.where}: 'label' must be text or a whole number, not {label!r:.60}",
     )
-    spans = [each.content for each in record.each("spans")] if record.has("spans") else [[0, len(text)]]
+    spans = [span.content for span in record.each("spans")] if record.has("spans") else [[0, len(text)]]
     for span in spans:
         is_span = (
             isinstance(span, list)

@@ -49,9 +49,9 @@ class Record(NamedTuple):
 def files(pattern: str, *suffixes: str) -> list[epath.Path]:
     """The one file that `pattern` names, or those with one of the suffixes in its folder or glob."""
     every, wanted = corpus.files(pattern), " or ".join(suffixes)
-    found = [path for path in every if len(every) == 1 or text.suffix(path) in suffixes]
-    require(found, f"{pattern} holds no {wanted} file")
-    kept = set(found)
+    matches = [path for path in every if len(every) == 1 or text.suffix(path) in suffixes]
+    require(matches, f"{pattern} holds no {wanted} file")
+    kept = set(matches)
     if others := [path.name for path in every if path not in kept]:
         log.info(
             "Reading only the %s files of %s, and not %d more: %.200s",
@@ -60,12 +60,13 @@ def files(pattern: str, *suffixes: str) -> list[epath.Path]:
             len(others),
             ", ".join(others),
         )
-    return found
+    return matches
 
 
 def json_lines(path: epath.Path) -> list[Record]:
     """See `text.json_records`."""
-    require(records := [Record(each, where) for where, each in text.json_records(path)], f"{path} is empty")
+    records = [Record(content, where) for where, content in text.json_records(path)]
+    require(records, f"{path} is empty")
     return records
 
 

@@ -38,8 +38,8 @@ def _records(path: epath.Path, wanted: Collection[str]) -> Iterator[tuple[str, A
             for names, batch in (_arrow if text.suffix(path) in _ARROW else _parquet)(file, wanted):
                 columns = {name: _values(batch[name]) for name in names if name in wanted}
                 for row in range(len(batch)):
-                    own = dict.fromkeys(names) | {name: values[row] for name, values in columns.items()}
-                    yield f"{path}, row {(number := number + 1)}", own
+                    record = dict.fromkeys(names) | {name: values[row] for name, values in columns.items()}
+                    yield f"{path}, row {(number := number + 1)}", record
     except (OSError, UnicodeDecodeError, arrow.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from None
 

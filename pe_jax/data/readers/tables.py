@@ -37,27 +37,19 @@ def rows(path: epath.Path, *wanted: str, columns: Sequence[str] = ()) -> Iterato
     A file with no header must have `columns`, between tabs. Between tabs, a quotation mark is only text,
     unless the header is quoted too, or the field is quoted with doubled marks inside, as a spreadsheet writes it.
     """
-    found = header(path, *wanted)
-    require(found or columns, f"{path} has no header with a column {' or '.join(wanted)}")
-    before, separator = (found[0] - 1, found[1]) if found else (0, "\t")
-    lines = itertools.islice(
-        (line for block in text.blocks(path, longest=text.LONGEST_ROW) for line in io.StringIO(block)),
-        before,
-        None,
-    )
+    heading = header(path, *wanted)
+    require(heading or columns, f"{path} has no header with a column {' or '.join(wanted)}")
+    before, separator = (heading[0] - 1, heading[1]) if heading else (0, "\t")
+    blocks = text.blocks(path, longest=text.LONGEST_ROW)
+    lines = itertools.islice((line for block in blocks for line in io.StringIO(block)), before, None)
     first = next(lines, "")
-    is_quoted = separator != "\t" or (found and first.startswith('"'))
+    is_quoted = separator != "\t" or (heading and first.startswith('"'))
     quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        itertools.chain([first], lines),
-        delimiter=separator,
-        quoting=quoting,
-        skipinitialspace=True,
-        strict=True,
-    )
+    from_header = itertools.chain([first], lines)
+    reader = csv.reader(from_header, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     done = 0  # the lines of the rows that have ended
     try:
-        names = list(map(name_of, next(reader))) if found else columns
+        names = list(map(name_of, next(reader))) if heading else columns
         for name in wanted:
             require(names.count(name) < 2, f"{path}, line {before + 1}: two columns are named {name!r}")
         done = reader.line_num
@@ -69,9 +61,8 @@ def rows(path: epath.Path, *wanted: str, columns: Sequence[str] = ()) -> Iterato
                 values = fields if is_quoted else map(_unescaped, fields)
                 yield where, dict(zip(names, map(str.strip, values), strict=True))
     except csv.Error as error:
-        raise UserError(
-            f"{path}, line {before + done + 1}: {error}. Is a quotation mark left open?"
-        ) from None
+        where = f"{path}, line {before + done + 1}"
+        raise UserError(f"{where}: {error}. Is a quotation mark left open?") from None
 
 
 def _unescaped(field: str) -> str:

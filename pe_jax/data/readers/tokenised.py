@@ -75,8 +75,8 @@ def indexes(files: Sequence[epath.Path]) -> list[epath.Path]:
 
 def of_file(path: epath.Path, tokenizer: Tokenizer) -> Iterator[Iterator[Ids]]:
     """The documents of a flat file."""
-    numbered = itertools.groupby(_pieces(path, tokenizer), lambda each: each[0])
-    return ((piece for _, piece in own) for _, own in numbered)
+    numbered = itertools.groupby(_pieces(path, tokenizer), lambda pair: pair[0])
+    return ((piece for _, piece in document) for _, document in numbered)
 
 
 def of_row(values: Any, record: Mapping[str, Any], tokenizer: Tokenizer, where: str) -> Iterator[list[Ids]]:
@@ -170,7 +170,7 @@ def _blocks(path: epath.Path, layout: layouts.Layout, tokenizer: Tokenizer) -> I
 
 
 def _boundaries(tokens: Tokens, tokenizer: Tokenizer) -> list[int]:
-    return np.flatnonzero(np.any([tokens == each for each in tokenizer.boundaries], axis=0)).tolist()
+    return np.flatnonzero(np.any([tokens == boundary for boundary in tokenizer.boundaries], axis=0)).tolist()
 
 
 def _integers(values: Any, where: str) -> np.ndarray:

@@ -111,10 +111,8 @@ class Tokenizer(abc.ABC):
             edges = np.flatnonzero(np.frombuffer(text.encode() + b" ", np.uint8) & 0xC0 != 0x80)[
                 edges
             ]  # in bytes
-            starts, stops = (
-                np.searchsorted(ends, edges[:, 0], "right"),
-                np.searchsorted(ends, edges[:, 1]) + 1,
-            )
+            starts = np.searchsorted(ends, edges[:, 0], "right")
+            stops = np.searchsorted(ends, edges[:, 1]) + 1
         else:
             before, touched = self._before(text, tokens, edges.ravel())
             starts, stops = before[::2], touched[1::2]

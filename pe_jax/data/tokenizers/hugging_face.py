@@ -100,9 +100,8 @@ class HuggingFace(Tokenizer):
         def length(token: int) -> int:
             piece = "" if self._is_special.get(token) else self._model.id_to_token(token) or ""
             if byte_level:
-                return len(
-                    piece.encode() if token in self._is_special else piece
-                )  # an added one is plain text
+                # An added token is plain text.
+                return len(piece.encode() if token in self._is_special else piece)
             if self._goes_on and piece:  # a word's first piece stands for the space before it too
                 is_spaced = re.match(r"[^\W\u2e80-\uffff]", piece) is not None  # not a mark, nor CJK
                 return len(piece.removeprefix(self._goes_on).encode()) + is_spaced

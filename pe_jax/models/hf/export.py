@@ -42,10 +42,9 @@ def choose(model: Model, name: str, like: Mapping[str, Any], biased: Collection[
     """
     config = model.body.config
     ours = Ours(model, _standard(config, model.body.pattern), biased, like.get("pad_token_id"))
+    original_type = like.get("model_type")
     kinds = [kind for kind in FAMILIES.values() if type(model) is kind.model_class]
-    kinds = [
-        kind for kind in kinds if kind.model_type == like.get("model_type") or _keeps_any_tokenizer(kind)
-    ]
+    kinds = [kind for kind in kinds if kind.model_type == original_type or _keeps_any_tokenizer(kind)]
     reason = "has a head for its tags" if model.body.token_inputs else f"is {model.description}"
     require(kinds, f"{name} cannot be exported: it {reason}, which no architecture of transformers has")
     require(
@@ -53,10 +52,10 @@ def choose(model: Model, name: str, like: Mapping[str, Any], biased: Collection[
         f"{name} cannot be exported: its scaling needs its factor, as in yarn(factor=4)",
     )
     nearest = []
-    for kind in sorted(kinds, key=lambda kind: kind.model_type != like.get("model_type")):
+    for kind in sorted(kinds, key=lambda kind: kind.model_type != original_type):
         try:
-            own = kind.settings_for(ours)
-            for settings in (_as_long_as(like, own), own):
+            written = kind.settings_for(ours)
+            for settings in (_as_long_as(like, written), written):
                 family = kind(settings, special_tokens=config.special_tokens)
                 if not (differing := _differences(ours, family)):
                     return Choice(family, settings)
@@ -83,24 +82,23 @@ def tensors(model: Model, family: Family, dtype: str) -> Iterator[tuple[str, np.
     """Each tensor of the family's files, made as it is asked for. A bias that the model lacks is zeros."""
     body, named = model.body, weights.split(model)[1]
     ours = {(part.name, part.layer): part for part in places.parts(model)}
-    sharers: dict[str, list[tuple[Part, Place]]] = {}
+    by_tensor: dict[str, list[tuple[Part, Place]]] = {}
     for part, place in places.of(family, jax.eval_shape(family.new_model)).items():
-        sharers.setdefault(place.tensor, []).append((part, place))
+        by_tensor.setdefault(place.tensor, []).append((part, place))
 
     def rows(part: Part) -> np.ndarray:
         array = np.asarray(named[part.array])[part.at]
         array = array.T if part.order < 0 else array
         if part.module not in _BY_CHANNEL:
             return array
-        order = rotary.channels(
-            body.pattern[(part.layer or 0) % len(body.pattern)].encoding, body.config.head_width
-        )
+        kind = body.pattern[(part.layer or 0) % len(body.pattern)]
+        order = rotary.channels(kind.encoding, body.config.head_width)
         return array.reshape(-1, len(order), *array.shape[1:])[:, order].reshape(array.shape)
 
-    for name, own in sharers.items():
-        is_exact = any(weights.is_positional(part.array) for part, _ in own)
-        tensor = np.zeros(own[0][1].shape, jnp.dtype("float32" if is_exact else dtype))
-        for part, place in own:
+    for name, members in by_tensor.items():
+        is_exact = any(weights.is_positional(part.array) for part, _ in members)
+        tensor = np.zeros(members[0][1].shape, jnp.dtype("float32" if is_exact else dtype))
+        for part, place in members:
             if not part.is_bias or (part.name, part.layer) in ours:
                 view, count = place.view(tensor), len(place.rows)
                 values = precision.cast(rows(ours[part.name, part.layer])[:count], tensor.dtype, name)
@@ -134,15 +132,17 @@ def _differences(ours: Ours, family: Family) -> list[str]:
 
 def _standard(config: ModelConfig, pattern: tuple[LayerKind, ...]) -> list[LayerKind]:
     """Every layer, each in the one spelling that compares."""
-    own = [kind._replace(encoding=rotary.standard(kind.encoding, config.head_width)) for kind in pattern]
-    return own * (config.layers // len(own))
+    kinds = [kind._replace(encoding=rotary.standard(kind.encoding, config.head_width)) for kind in pattern]
+    return kinds * (config.layers // len(kinds))
 
 
 def _function(config: ModelConfig, layers: list[LayerKind]) -> dict[str, Any]:
     """All that decides the logits, given the weights."""
-    own = {key: x for key, x in dataclasses.asdict(config.resolved()).items() if key not in _NOT_COMPARED}
+    compared = {
+        key: x for key, x in dataclasses.asdict(config.resolved()).items() if key not in _NOT_COMPARED
+    }
     scale = config.attention_scale or config.head_width**-0.5
-    return own | {"encoding": layers, "attention_scale": round(math.log(scale), 7)}
+    return compared | {"encoding": layers, "attention_scale": round(math.log(scale), 7)}
 
 
 def _text(layers: Any) -> str:

@@ -55,8 +55,8 @@ class PublicModel:
     @property
     def stored_dtype(self) -> str:
         """The narrowest that holds every weight of the files exactly."""
-        found = {self._tensors.dtype(place.tensor) for place in self._places.values()}
-        return found.pop() if len(found) == 1 else "float32"
+        dtypes = {self._tensors.dtype(place.tensor) for place in self._places.values()}
+        return dtypes.pop() if len(dtypes) == 1 else "float32"
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         if not self.family.reads_text:
@@ -75,14 +75,16 @@ class PublicModel:
     def model(self, mesh: Mesh) -> Any:
         """The model on `mesh`. Each host reads only its own shards, and holds those of one weight at a time."""
         model = self.abstract_model()
-        (structure, shapes), parts = weights.split(model), list(places.parts(model))
+        structure, shapes = weights.split(model)
+        parts = list(places.parts(model))
 
         def loaded(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
-            own, shards = [part for part in parts if part.array == name], {}
+            layers = [part for part in parts if part.array == name]
+            shards = {}
 
             def shard(index: Any) -> np.ndarray:
                 if str(index) not in shards:  # which its replicas then share
-                    shards[str(index)] = self._shard(own, index, like)
+                    shards[str(index)] = self._shard(layers, index, like)
                 return shards[str(index)]
 
             return jax.make_array_from_callback(like.shape, like.sharding, shard).block_until_ready()
@@ -108,16 +110,19 @@ class PublicModel:
     @functools.cached_property
     def _places(self) -> dict[Part, Place]:
         """Checked against the files. Of two tensors that are tied, those may hold either."""
-        tensors, found = self._tensors, places.of(self.family, self.abstract_model())
+        tensors = self._tensors
+        by_part = places.of(self.family, self.abstract_model())
         table, head = self._tables
         if self.family.config.tie_embeddings and table not in tensors and head in tensors:
-            found = {part: x._replace(tensor=head) if x.tensor == table else x for part, x in found.items()}
-        for place in found.values():
+            by_part = {
+                part: x._replace(tensor=head) if x.tensor == table else x for part, x in by_part.items()
+            }
+        for place in by_part.values():
             tensors.check(place)
-        used = {tensors.key(name) for name in (head, *(place.tensor for place in found.values()))}
+        used = {tensors.key(name) for name in (head, *(place.tensor for place in by_part.values()))}
         unused = sorted(x for x in set(tensors) - used if not re.fullmatch("|".join(self.family.unused), x))
         require(not unused, f"{self.name} has weights that are not supported: {', '.join(unused[:3])}")
-        return found
+        return by_part
 
     @property
     def _tables(self) -> list[str]:
@@ -133,9 +138,7 @@ class PublicModel:
         for place in both:
             self._tensors.check(place)
         pairs = zip(*map(self._tensors.pieces, both), strict=True)
-        return not all(
-            np.array_equal(np.float32(first), np.float32(second)) for (_, first), (_, second) in pairs
-        )
+        return not all(np.array_equal(np.float32(table), np.float32(head)) for (_, table), (_, head) in pairs)
 
     def _family(self, settings: dict[str, Any]) -> Family:
         try:
@@ -143,9 +146,8 @@ class PublicModel:
             if not family.reads_text:
                 pixels = hub.settings(hub.find(self.name, vit.PREPROCESSOR))
                 for key, usual in vit.PIXELS.items():
-                    require(
-                        pixels.get(key, usual) == usual, f"{vit.PREPROCESSOR} has another {key} than {usual}"
-                    )
+                    stated = pixels.get(key, usual)
+                    require(stated == usual, f"{vit.PREPROCESSOR} has another {key} than {usual}")
             if family.special_tokens:
                 family = type(family)(settings, special_tokens=self._special_tokens(family))
         except UserError as error:

@@ -98,5 +98,5 @@ def _header(path: Path) -> Iterator[tuple[str, _Stored]]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     for name in names:
-        own = header[name]
-        yield name, _Stored(path, own["dtype"], tuple(own["shape"]), start + own["data_offsets"][0])
+        entry = header[name]
+        yield name, _Stored(path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])

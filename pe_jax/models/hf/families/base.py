@@ -91,13 +91,13 @@ class Family:
         self.settings = {**self.defaults, **settings, **aliased}
         self._refuse_the_unsupported()
         kinds = typing.get_type_hints(ModelConfig)
-        own = {ours: self.get(kinds[ours], theirs) for ours, theirs in self.keys.items()}
-        self.layers: int = own["layers"]
+        tabled = {ours: self.get(kinds[ours], theirs) for ours, theirs in self.keys.items()}
+        self.layers: int = tabled["layers"]
         require(
             0 < self.layers <= MOST_LAYERS,
             f"{self.keys['layers']} must be from 1 to {MOST_LAYERS}, not {self.layers}",
         )
-        self.config = ModelConfig(**self.fixed | own | self.read() | options)
+        self.config = ModelConfig(**self.fixed | tabled | self.read() | options)
         self.vocab_size, self.train_length = self.sizes()
         require(
             self.vocab_size > 0 and self.train_length > 0, "the vocabulary and the length must be positive"
@@ -170,6 +170,14 @@ def their_word(ours: str, meanings: Mapping[str, str]) -> str:
     """The reverse of `Family.choice`. Where they have no word for it, any will do: reading back finds that out."""
     return next((theirs for theirs, meaning in meanings.items() if meaning == ours), next(iter(meanings)))
 
+
+# The keys of config.json for the sizes of a model, as most families name them.
+SIZE_KEYS = {
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "mlp_width": "intermediate_size",
+}
 
 # `model.mlp` for each activation of transformers, in an MLP without a gate and with one.
 PLAIN_MLPS = {"gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu_fast": "gelu"} | {

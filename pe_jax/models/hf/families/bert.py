@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from pe_jax.models.heads.masked import MaskedModel
-from pe_jax.models.hf.families.base import PLAIN_MLPS, Family, Options, Ours, their_word
+from pe_jax.models.hf.families.base import PLAIN_MLPS, SIZE_KEYS, Family, Options, Ours, their_word
 
 
 class Bert(Family):
@@ -29,14 +29,7 @@ class Bert(Family):
         "unembed": "cls.predictions.decoder",
     }
     unused = (r"pooler\..*", r"cls\.seq_relationship\..*", r".*\.decoder\.bias", r"embeddings\.\w+_ids")
-    keys = {
-        "layers": "num_hidden_layers",
-        "width": "hidden_size",
-        "heads": "num_attention_heads",
-        "mlp_width": "intermediate_size",
-        "norm_epsilon": "layer_norm_eps",
-        "token_types": "type_vocab_size",
-    }
+    keys = SIZE_KEYS | {"norm_epsilon": "layer_norm_eps", "token_types": "type_vocab_size"}
     fixed = {
         **{"causal": False, "block": "post_norm", "norm": "layer", "bias": True},
         **{"embedding": "normed", "output": "transformed"},

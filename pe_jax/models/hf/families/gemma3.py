@@ -45,11 +45,11 @@ class Gemma3(Gemma2):
         )
         is_global = layer_type == GLOBAL
         sections = by_layer.get(layer_type) or {}, (is_global and self.settings.get("rope_scaling")) or {}
-        require(all(isinstance(each, Mapping) for each in sections), "RoPE's settings must be objects")
+        require(all(isinstance(section, Mapping) for section in sections), "RoPE's settings must be objects")
         base = self.settings["rope_theta" if is_global else "rope_local_base_freq"]
-        own = {"rope_theta": base, **sections[0], **sections[1]}
+        parameters = {"rope_theta": base, **sections[0], **sections[1]}
         merged = {key: x for key, x in self.settings.items() if not key.startswith("rope_")}
-        return RoPE.from_hf(merged | {"rope_parameters": {layer_type: own}}, layer_type=layer_type)
+        return RoPE.from_hf(merged | {"rope_parameters": {layer_type: parameters}}, layer_type=layer_type)
 
     def encodings(self) -> list[Encoding]:
         return [self.rope(LOCAL if window else GLOBAL) for window in self.windows()]

@@ -62,6 +62,6 @@ class GPT2(Family):
 
     def place(self, name: str, usual: Place) -> Place:
         """Its linear layers have their outputs last."""
-        return (
-            usual._replace(shape=usual.shape[::-1], view=np.transpose) if name.endswith(".kernel") else usual
-        )
+        if name.endswith(".kernel"):
+            return usual._replace(shape=usual.shape[::-1], view=np.transpose)
+        return usual

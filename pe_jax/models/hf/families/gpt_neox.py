@@ -5,7 +5,7 @@ from typing import Any
 from pe_jax.encodings import parse
 from pe_jax.encodings.rope import RoPE
 from pe_jax.models.hf.families import rotary
-from pe_jax.models.hf.families.base import PLAIN_MLPS, Family, Options, Ours, their_word
+from pe_jax.models.hf.families.base import PLAIN_MLPS, SIZE_KEYS, Family, Options, Ours, their_word
 
 
 class GPTNeoX(Family):
@@ -25,14 +25,7 @@ class GPTNeoX(Family):
         "unembed": "embed_out",
     }
     unused = (r".*attention\.(bias|masked_bias|rotary_emb\.inv_freq)",)
-    keys = {
-        "layers": "num_hidden_layers",
-        "width": "hidden_size",
-        "heads": "num_attention_heads",
-        "mlp_width": "intermediate_size",
-        "norm_epsilon": "layer_norm_eps",
-        "tie_embeddings": "tie_word_embeddings",
-    }
+    keys = SIZE_KEYS | {"norm_epsilon": "layer_norm_eps", "tie_embeddings": "tie_word_embeddings"}
     fixed = {"norm": "layer", "bias": True}
     defaults = {
         "hidden_act": "gelu",
@@ -45,9 +38,8 @@ class GPTNeoX(Family):
     }
 
     def read(self) -> Options:
-        self.require_among(
-            "head_dim", [self.get(int, "hidden_size") / max(self.get(int, self.keys["heads"]), 1)]
-        )
+        head_dim = self.get(int, "hidden_size") / max(self.get(int, self.keys["heads"]), 1)
+        self.require_among("head_dim", [head_dim])
         return {
             "encoding": parse.unparse(self._rope()),
             "block": "parallel" if self.get(bool, "use_parallel_residual") else "pre_norm",

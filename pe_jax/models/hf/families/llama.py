@@ -8,7 +8,7 @@ from pe_jax.encodings.base import Encoding
 from pe_jax.encodings.rope import RoPE
 from pe_jax.errors import require
 from pe_jax.models.hf.families import rotary
-from pe_jax.models.hf.families.base import GATED_MLPS, Family, Options, Ours, their_word
+from pe_jax.models.hf.families.base import GATED_MLPS, SIZE_KEYS, Family, Options, Ours, their_word
 from pe_jax.models.pattern import period
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
@@ -35,13 +35,9 @@ class Llama(Family):
         "unembed": "lm_head",
     }
     unused = (r".*rotary_emb\.inv_freq",)
-    keys = {
-        "layers": "num_hidden_layers",
-        "width": "hidden_size",
-        "heads": "num_attention_heads",
+    keys = SIZE_KEYS | {
         "kv_heads": "num_key_value_heads",
         "head_dim": "head_dim",
-        "mlp_width": "intermediate_size",
         "norm_epsilon": "rms_norm_eps",
         "tie_embeddings": "tie_word_embeddings",
     }

@@ -33,14 +33,12 @@ class Phi3(Mistral):
         return super().write(ours) | {"original_max_position_embeddings": length}
 
     def rope(self) -> RoPE:
-        own = self.settings.get("rope_scaling") or self.settings.get("rope_parameters") or {}
-        require(isinstance(own, Mapping), f"RoPE's settings must be an object, not {own!r}")
-        kind = own.get("rope_type", own.get("type", "default"))
+        scaling = self.settings.get("rope_scaling") or self.settings.get("rope_parameters") or {}
+        require(isinstance(scaling, Mapping), f"RoPE's settings must be an object, not {scaling!r}")
+        kind = scaling.get("rope_type", scaling.get("type", "default"))
         require(kind in ("default", "longrope", "su", "yarn"), f"a phi3 cannot have the rope_type {kind!r}")
-        scaling = {
-            **own,
-            "rope_type": "default" if kind == "default" else "longrope",
-        }  # "yarn" is its old name
+        # "yarn" is its old name.
+        scaling = {**scaling, "rope_type": "default" if kind == "default" else "longrope"}
         return RoPE.from_hf(self.settings | {"rope_scaling": scaling})
 
     def sizes(self) -> tuple[int, int]:

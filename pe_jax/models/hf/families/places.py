@@ -46,22 +46,24 @@ def parts(model: Model) -> Iterator[Part]:
 
 def of(family: Family, model: Model) -> dict[Part, Place]:
     """For the family's own model. A bias that the family does not store has no place."""
-    sharers: dict[str, list[Part]] = {}
+    by_tensor: dict[str, list[Part]] = {}
     for part in parts(model):
         if not part.is_bias or family.stores_bias(part.module):
-            sharers.setdefault(_tensor(family, part), []).append(part)
+            by_tensor.setdefault(_tensor(family, part), []).append(part)
 
-    found = {}
-    for tensor, own in sharers.items():
-        if len(own) > 1:
-            own.sort(key=lambda part: list(family.names).index(part.module))
-        shapes = [_stored_shape(family, part) for part in own]
+    places = {}
+    for tensor, members in by_tensor.items():
+        if len(members) > 1:
+            members.sort(key=lambda part: list(family.names).index(part.module))
+        shapes = [_stored_shape(family, part) for part in members]
         whole = sum(shape[0] for shape in shapes), *shapes[0][1:]
-        groups = family.config.heads if family.fuses_by_head and len(own) > 1 else 1
+        groups = family.config.heads if family.fuses_by_head and len(members) > 1 else 1
         edges = np.cumsum([shape[0] // groups for shape in shapes])[:-1]
-        for part, rows in zip(own, np.hsplit(np.arange(whole[0]).reshape(groups, -1), edges), strict=True):
-            found[part] = family.place(part.name, Place(tensor, whole, rows.ravel()))
-    return found
+        for part, rows in zip(
+            members, np.hsplit(np.arange(whole[0]).reshape(groups, -1), edges), strict=True
+        ):
+            places[part] = family.place(part.name, Place(tensor, whole, rows.ravel()))
+    return places
 
 
 def _tensor(family: Family, part: Part) -> str:

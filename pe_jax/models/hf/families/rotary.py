@@ -26,36 +26,33 @@ def train_length(rope: RoPE, longest: int) -> int:
 
 def settings(rope: RoPE, length: int) -> dict[str, Any]:
     """For a `standard` RoPE that was trained at `length`, in the schema that transformers 4 and 5 both read."""
-    found: dict[str, Any] = {"rope_theta": rope.base, "max_position_embeddings": length}
-    found |= {"partial_rotary_factor": rope.fraction} if rope.fraction < 1 else {}
+    stated: dict[str, Any] = {"rope_theta": rope.base, "max_position_embeddings": length}
+    stated |= {"partial_rotary_factor": rope.fraction} if rope.fraction < 1 else {}
     if rope.scaling is None:
-        return found
+        return stated
     options = {key: x for key, x in dataclasses.asdict(rope.scaling).items() if x is not None}
     options.pop("length", None)
     if "keep" in options:
         options["partial_rotary_factor"] = options.pop("keep")
     if (original := options.pop("original_length", None)) and isinstance(rope.scaling, DynamicNTK):
-        found["max_position_embeddings"] = original
+        stated["max_position_embeddings"] = original
     elif original:
         options[_ORIGINAL] = original
-        found["max_position_embeddings"] = max(round(original * options.get("factor", 1)), length)
+        stated["max_position_embeddings"] = max(round(original * options.get("factor", 1)), length)
     kind = next((name for name, cls in SCALINGS.items() if cls is type(rope.scaling)), None)
-    return found | {"rope_scaling": {"rope_type": kind, **options}}
+    return stated | {"rope_scaling": {"rope_type": kind, **options}}
 
 
 def standard(encoding: Encoding, head_width: int) -> Encoding:
     """A RoPE in the one spelling that transformers has for it, given the order of `channels`."""
     if not isinstance(encoding, RoPE):
         return encoding
-    rope, rotated = (
-        dataclasses.replace(encoding.at_length(1), layout="half"),
-        int(head_width * encoding.fraction),
-    )
+    rope = dataclasses.replace(encoding.at_length(1), layout="half")
+    rotated = int(head_width * encoding.fraction)
     match rope.scaling:
         case NTK(factor=factor) if factor and rotated > 2:
-            return dataclasses.replace(
-                rope, base=rope.base * factor ** (rotated / (rotated - 2)), scaling=None
-            )
+            base = rope.base * factor ** (rotated / (rotated - 2))
+            return dataclasses.replace(rope, base=base, scaling=None)
         case Linear(factor=factor) if factor:
             return dataclasses.replace(rope, scaling=Linear(factor))
         case DynamicNTK(factor=None) as scaling:
@@ -67,7 +64,7 @@ def channels(encoding: Encoding, head_width: int) -> Int[np.ndarray, "head_width
     """The order of a head's queries and keys in which a RoPE of any layout is one of the layout "half"."""
     order = np.arange(head_width)
     if isinstance(encoding, RoPE):
-        own = order[: int(head_width * encoding.fraction)]
-        pairs = {"interleaved": own.reshape(-1, 2).T, "half_swapped": own.reshape(2, -1)[::-1]}
-        own[:] = pairs.get(encoding.layout, own).flatten()
+        rotated = order[: int(head_width * encoding.fraction)]
+        pairs = {"interleaved": rotated.reshape(-1, 2).T, "half_swapped": rotated.reshape(2, -1)[::-1]}
+        rotated[:] = pairs.get(encoding.layout, rotated).flatten()
     return order

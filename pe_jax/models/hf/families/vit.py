@@ -7,7 +7,7 @@ import numpy as np
 
 from pe_jax.errors import require
 from pe_jax.models.heads.vision import ImageClassifier, Size
-from pe_jax.models.hf.families.base import PLAIN_MLPS, Family, Options, Ours, Place, their_word
+from pe_jax.models.hf.families.base import PLAIN_MLPS, SIZE_KEYS, Family, Options, Ours, Place, their_word
 
 PREPROCESSOR = "preprocessor_config.json"
 # Our model maps bytes to [-1, 1]. These are that file's words for it, and its defaults.
@@ -36,14 +36,7 @@ class ViT(Family):
         "head": "classifier",
     }
     unused = (r"pooler\..*",)
-    keys = {
-        "layers": "num_hidden_layers",
-        "width": "hidden_size",
-        "heads": "num_attention_heads",
-        "head_dim": "head_dim",
-        "mlp_width": "intermediate_size",
-        "norm_epsilon": "layer_norm_eps",
-    }
+    keys = SIZE_KEYS | {"head_dim": "head_dim", "norm_epsilon": "layer_norm_eps"}
     fixed = {"encoding": "learned", "causal": False, "norm": "layer", "bias": True}
     defaults = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "qkv_bias": True}
     defaults |= {"image_size": 224, "patch_size": 16, "num_labels": 2}
@@ -86,8 +79,8 @@ class ViT(Family):
         )
 
     def inherited(self) -> dict[str, Any]:
-        own = {"task.size": list(self._size), "task.patch": self._patch, "task.class_token": True}
-        return {"task.name": "image", "train.length": self.train_length} | own
+        task = {"task.size": list(self._size), "task.patch": self._patch, "task.class_token": True}
+        return {"task.name": "image", "train.length": self.train_length} | task
 
     @property
     def _size(self) -> Size:
