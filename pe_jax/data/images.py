@@ -17,7 +17,7 @@ from jaxtyping import UInt8
 
 from pe_jax import storage
 from pe_jax.data import rules, text
-from pe_jax.data.prepared import prints, splits
+from pe_jax.data.prepared import fingerprints, splits
 from pe_jax.data.prepared.writer import Writer
 from pe_jax.data.readers import deep_images, image_folders, records
 from pe_jax.errors import UserError, optional, require
@@ -151,7 +151,7 @@ def write(writer: Writer, found: Sequence[Item], classes: Sequence[str], size: S
             f"no image is left for the {split} split: there are too few, once copies are left out",
         )
         if digests:
-            writer.prints[split] = prints.of(digests, 0)[0]
+            writer.fingerprints[split] = fingerprints.of(digests, 0)[0]
         if copies := len(numbers) - len(digests):
             log.info("  %d images of the %s split are left out, as another split has them.", copies, split)
 

@@ -179,7 +179,7 @@ def _cached(
 
     def write(writer: Writer, tokenizer: Tokenizer) -> None:
         tagger = tagging.Tagger(tokenizer, parser) if parser or has_trees else None
-        documents, writer.prints = divided(tokenizer)
+        documents, writer.fingerprints = divided(tokenizer)
         if tokenised.can_map(files, config.cache_dir):
             writer.map(files, tokenizer.vocab_size)
         _write(writer, tokenizer, documents(), tagger)
@@ -228,7 +228,7 @@ def _encoded(
 ) -> Iterator[Piece]:
     splits, openings, texts = zip(*batch, strict=True)
     # A tokenizer that opens a text with a space gives training one every 65,536 characters. Stored runs have those.
-    encoded = tokenizer.encode_pieces(texts, [x or "train" in writer.prints for x in openings])
+    encoded = tokenizer.encode_pieces(texts, [x or "train" in writer.fingerprints for x in openings])
     if tagger:
         tags = tagger.tags(texts, encoded)
         encoded = [per_token.join(x, tags=own) for x, own in zip(encoded, tags, strict=True)]

@@ -15,7 +15,7 @@ from pe_jax import storage
 from pe_jax.data import prepare, tokenizers
 from pe_jax.data.prepared import dataset, tagging
 from pe_jax.data.prepared.dataset import Dataset, Split
-from pe_jax.data.prepared.prints import Prints
+from pe_jax.data.prepared.fingerprints import Fingerprints
 from pe_jax.data.readers import parsers
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.encodings import parse
@@ -89,7 +89,7 @@ class ModelSource(abc.ABC):
         require(path is not None, f"{self.name} has no held-out text of its own: give some with --data")
         return prepare.prepare_held_out(prepare.DataConfig(path), self.tokenizer(), split).held_out(split)
 
-    def trained_on(self, but: str | None = None) -> list[Prints]:
+    def trained_on(self, but: str | None = None) -> list[Fingerprints]:
         """What it and its ancestors are known to have trained on, less its own data if that has the hash `but`."""
         return []
 
@@ -199,8 +199,8 @@ class _Trained(ModelSource):
         require(split in self._dataset.splits, missing)
         return self._dataset.splits[split]
 
-    def trained_on(self, but: str | None = None) -> list[Prints]:
-        own = None if but == self._run.manifest["data"]["hash"] else self._own_prints()
+    def trained_on(self, but: str | None = None) -> list[Fingerprints]:
+        own = None if but == self._run.manifest["data"]["hash"] else self._trained_fingerprints()
         return [each for each in (own, self._inherited()) if each is not None]
 
     def parsed(self, path: str | None, split: str = "validation") -> Split:
@@ -238,42 +238,42 @@ class _Trained(ModelSource):
                 return self._run.task().dataset.hash == known["hash"]
         return False
 
-    def _own_prints(self) -> Prints | None:
+    def _trained_fingerprints(self) -> Fingerprints | None:
         """A run keeps only a summary of a large corpus's, and one of release 1 keeps none. Its data has them all."""
         path = self._run.folder / dataset.TRAINED
-        kept = Prints.read(path) if path.exists() else None
+        kept = Fingerprints.read(path) if path.exists() else None
         if kept is not None and kept.is_complete:
             return kept
         try:
-            return self._run.dataset().splits["train"].prints()
+            return self._run.dataset().splits["train"].fingerprints()
         except UserError:
             _warn_of_lost_data(self.name, kept)
             return kept
 
-    def _inherited(self) -> Prints | None:
+    def _inherited(self) -> Fingerprints | None:
         path = self._run.folder / dataset.INHERITED
         if not path.exists():
-            return None if (self._run.folder / dataset.TRAINED).exists() else self._parents_prints()
-        kept = Prints.read(path)
+            return None if (self._run.folder / dataset.TRAINED).exists() else self._parents_fingerprints()
+        kept = Fingerprints.read(path)
         if kept.is_complete:
             return kept
-        parents = self._parents_prints()
+        parents = self._parents_fingerprints()
         if parents is not None and len(parents) == len(kept):
             return parents
         _warn_of_lost_data(str(self._run.config.init_from), kept)
         return kept
 
-    def _parents_prints(self) -> Prints | None:
+    def _parents_fingerprints(self) -> Fingerprints | None:
         folder, parent = self._run.folder, self._run.config.init_from
         if parent is None or public.is_public(parent):
             return None
         if not run.is_run(path := storage.path(parent)) or storage.resolved(path) == storage.resolved(folder):
             return None
         found = _Trained(path, False, None).trained_on(but=self._run.manifest["data"]["hash"])
-        return Prints.joined(found) if found else None
+        return Fingerprints.joined(found) if found else None
 
 
-def _warn_of_lost_data(name: str, summary: Prints | None) -> None:
+def _warn_of_lost_data(name: str, summary: Fingerprints | None) -> None:
     if summary is None:
         log.warning("The data of %s is gone, so other data cannot be checked against it.", name)
     else:
@@ -340,7 +340,7 @@ class Wrapper(ModelSource):
     def name_to_start_from(self) -> str:
         raise UserError(f"a run cannot start from {self.name}: give its settings the change instead")
 
-    def trained_on(self, but: str | None = None) -> list[Prints]:
+    def trained_on(self, but: str | None = None) -> list[Fingerprints]:
         return self._source.trained_on(but)
 
     def tokenizer(self) -> Tokenizer:

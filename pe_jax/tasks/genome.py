@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from etils import epath
 
-from pe_jax.data.prepared import content, prints, splits
+from pe_jax.data.prepared import content, fingerprints, splits
 from pe_jax.data.prepared.writer import Piece
 from pe_jax.data.readers import fasta, split_names
 from pe_jax.data.tokenizers import Symbols
@@ -108,7 +108,7 @@ class Genome(Sequences):
                     yield (x.letters.tobytes() for x in own if places[x.name] != splits.NOWHERE)
 
         names: list[str] = []
-        summary, sizes = prints.collect(content.scan_bases(sequences()), summary=True)
+        summary, sizes = fingerprints.collect(content.scan_bases(sequences()), summary=True)
         # Of equals, the one that is held out counts as the original.
         originals = summary.originals(3 * sizes + np.array([places[name] for name in names]), _REPEAT)
         repeats = [

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from pe_jax.data.prepared import content, prints, splits
+from pe_jax.data.prepared import content, fingerprints, splits
 from pe_jax.data.prepared.splits import TEST, TRAIN, VALIDATION
 from pe_jax.data.prepared.writer import Piece
 from pe_jax.data.readers import midi, split_names
@@ -49,8 +49,8 @@ class Midi(Sequences):
 
         pieces = list(midi.read(files, entries))
         found, sizes = content.of_music("midi", (piece.tokens for piece in pieces), self.symbols())
-        works = [(n, prints.name(x.work.encode())) for n, x in enumerate(pieces) if x.work]
-        places = splits.separated(found.adding(prints.NAME, works), sizes, places, ours, turn)
+        works = [(n, fingerprints.name(x.work.encode())) for n, x in enumerate(pieces) if x.work]
+        places = splits.separated(found.adding(fingerprints.NAME, works), sizes, places, ours, turn)
         placed = zip(pieces, places, strict=True)
         return (
             piece._replace(split=splits.NAMES[place]) for piece, place in placed if place != splits.NOWHERE

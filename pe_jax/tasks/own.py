@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from pe_jax.data import rules
 from pe_jax.data.config import DataConfig
-from pe_jax.data.prepared import prints
+from pe_jax.data.prepared import fingerprints
 from pe_jax.data.prepared.dataset import Dataset, Split
 from pe_jax.data.tokenizers import Symbols, Tokenizer
 from pe_jax.encodings import parse
@@ -237,7 +237,7 @@ class _InMemory(Dataset):
             for _, x in named:
                 digest.update(x.reshape(-1).view(np.uint8).data)
             rows = np.arange(len(arrays["tokens"]))
-            own, _ = prints.of(([x[row].tobytes() for _, x in named] for row in rows), 0)
+            own, _ = fingerprints.of(([x[row].tobytes() for _, x in named] for row in rows), 0)
             self.splits[split] = Split({"rows": rows}, np.append(rows, len(rows)), lambda own=own: own)  # type: ignore[misc]
         self.hash = digest.hexdigest()
         sizes = {

@@ -14,7 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 from pe_jax.data import prepare
 from pe_jax.data.prepared import cache, content, splits
 from pe_jax.data.prepared.dataset import Dataset, Split
-from pe_jax.data.prepared.prints import Prints
+from pe_jax.data.prepared.fingerprints import Fingerprints
 from pe_jax.data.prepared.writer import Piece, Writer
 from pe_jax.data.readers import aligned
 from pe_jax.data.tokenizers import Tokenizer
@@ -65,14 +65,16 @@ class Translation(Task):
             data.require_unset(f"{path} has a published validation split", "hold_out_every")
 
         @functools.cache
-        def divided() -> tuple[np.ndarray, Prints]:
+        def divided() -> tuple[np.ndarray, Fingerprints]:
             parts, sizes = zip(*(content.of_pairs(pair.read()) for pair in pairs), strict=True)
-            prints, turn = Prints.joined(parts), functools.partial(splits.turns, every=data.hold_out_every)
-            ours = np.full(len(prints), len(pairs) == 1)
-            places = np.where(ours, turn(np.arange(len(prints))), np.arange(len(prints)) >= len(parts[0]))
-            places = splits.separated(prints, np.concatenate(sizes), places, ours, turn)
+            fingerprints = Fingerprints.joined(parts)
+            turn = functools.partial(splits.turns, every=data.hold_out_every)
+            ours = np.full(len(fingerprints), len(pairs) == 1)
+            numbers = np.arange(len(fingerprints))
+            places = np.where(ours, turn(numbers), numbers >= len(parts[0]))
+            places = splits.separated(fingerprints, np.concatenate(sizes), places, ours, turn)
             splits.require_both(places, data.path)
-            return places, prints
+            return places, fingerprints
 
         def sentences() -> Sentences:
             placed = zip(divided()[0].tolist(), itertools.chain(*(x.read() for x in pairs)), strict=True)
@@ -82,8 +84,9 @@ class Translation(Task):
             return prepare.sample(text for split, *texts in sentences() if split == "train" for text in texts)
 
         def write(writer: Writer, made: Tokenizer) -> None:
-            places, prints = divided()
-            writer.prints = {splits.NAMES[x]: prints[places == x] for x in (splits.TRAIN, splits.VALIDATION)}
+            places, fingerprints = divided()
+            for split in (splits.TRAIN, splits.VALIDATION):
+                writer.fingerprints[splits.NAMES[split]] = fingerprints[places == split]
             _write(sentences(), writer, made)
 
         identity, tokenizer = prepare.tokenizer_for(data, training_text)
@@ -96,7 +99,7 @@ class Translation(Task):
         pair = aligned.for_scoring(path, *self._languages, split)
 
         def write(writer: Writer, made: Tokenizer) -> None:
-            writer.prints = {"validation": content.of_pairs(pair.read())[0]}
+            writer.fingerprints = {"validation": content.of_pairs(pair.read())[0]}
             _write((("validation", *texts) for texts in pair.read()), writer, made)
 
         recipe = "aligned", tokenizer.content, *(pair.languages or ())

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pe_jax import storage
-from pe_jax.data.prepared.prints import Prints
+from pe_jax.data.prepared.fingerprints import Fingerprints
 from pe_jax.encodings.compose import walk
 from pe_jax.errors import require
 from pe_jax.models import weights
@@ -72,7 +72,7 @@ def plan(program: Program) -> Callable[[], State]:
 
     data = program.task.dataset
     if inherited := source.trained_on(but=data.hash):
-        program.task.dataset = data.after(Prints.joined(inherited), f"init_from={name}")
+        program.task.dataset = data.after(Fingerprints.joined(inherited), f"init_from={name}")
 
     def first_state() -> State:
         state = program.initial_state()

@@ -12,7 +12,7 @@ import pytest
 from pe_jax.cli import main
 from pe_jax.data import prepare
 from pe_jax.data.config import DataConfig
-from pe_jax.data.prepared import division, mixture, prints, spool
+from pe_jax.data.prepared import division, fingerprints, mixture, spool
 from pe_jax.errors import UserError
 from pe_jax.runs import sources
 from tests import toys
@@ -54,7 +54,7 @@ def crossing(data):
 @pytest.fixture
 def small_bounds(monkeypatch):
     """Makes a megabyte as large, beside each bound, as several gigabytes are."""
-    monkeypatch.setattr(prints, "SUMMARY", 500)
+    monkeypatch.setattr(fingerprints, "SUMMARY", 500)
     monkeypatch.setattr(spool, "_BLOCK", 2000)
     monkeypatch.setattr(division, "_POOL", 400_000)
     monkeypatch.setattr(division, "_LONGEST", 50_000)
@@ -108,7 +108,7 @@ def test_past_every_bound_no_copy_crosses_and_held_out_data_stays_small(tmp_path
     assert len(held) > 10
     assert (held & trained, held | trained) == (set(), set(copied))
     assert len(data.splits["validation"].tokens) < 70_000  # a tenth would be 190,000
-    assert data.splits["train"].prints().is_summary
+    assert data.splits["train"].fingerprints().is_summary
 
 
 def test_a_corpus_of_huge_documents_gives_a_bounded_end(tmp_path, small_bounds):

@@ -14,7 +14,7 @@ from etils import epath
 
 from pe_jax.data import prepare
 from pe_jax.data.config import DataConfig
-from pe_jax.data.prepared import content, dataset, prints
+from pe_jax.data.prepared import content, dataset, fingerprints
 from pe_jax.data.prepared.writer import Piece, create
 from pe_jax.data.readers import labelled, split_names
 from pe_jax.errors import UserError
@@ -256,12 +256,14 @@ def test_a_set_of_release_1_trains_as_it_did_and_scores_no_copy(tmp_path):
 def test_fingerprints_do_not_depend_on_how_text_is_cut_and_a_summary_stays_small(monkeypatch):
     documents = marked(30, rng := random.Random(0))
     whole = content.of_texts([each] for each in documents)[0]
-    monkeypatch.setattr(prints, "_AT_ONCE", 100)
+    monkeypatch.setattr(fingerprints, "_AT_ONCE", 100)
     assert bytes(content.of_texts(textwrap.wrap(x, rng.randint(9, 300)) for x in documents)[0]) == bytes(
         whole
     )
-    monkeypatch.setattr(prints, "SUMMARY", 800)
-    few = prints.collect(content.scan_texts([f"Title {each}"] for each in documents[:20]), summary=True)[0]
+    monkeypatch.setattr(fingerprints, "SUMMARY", 800)
+    few = fingerprints.collect(
+        content.scan_texts([f"Title {each}"] for each in documents[:20]), summary=True
+    )[0]
     assert len(few.entries) <= 820 < len(whole.entries) * 2 / 3
     assert whole.within(few).tolist() == [True] * 20 + [False] * 10
 

@@ -110,7 +110,7 @@ def assert_same(found, expected):
     assert found.hash == expected.hash
     for name, split in expected.splits.items():
         np.testing.assert_array_equal(np.asarray(found.splits[name].tokens), split.tokens)
-        assert bytes(found.splits[name].prints()) == bytes(split.prints())
+        assert bytes(found.splits[name].fingerprints()) == bytes(split.fingerprints())
 
 
 @pytest.mark.parametrize("form", FORMS)

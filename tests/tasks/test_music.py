@@ -127,8 +127,8 @@ def test_the_catalogue_is_found_wherever_it_is(tmp_path, catalogue, prefix, path
     task = toys.task("task=midi", f"data.path={tmp_path / (path if path == 'link' else 'data/' + path)}")
     assert (pitches(task, "validation"), pitches(task, "test")) == ([[61], [65]], [[62], [66]])
     other = task.held_out(str(tmp_path / "data/set/midi/[01].mid"), task.dataset.tokenizer)
-    trained = task.dataset.splits["train"].prints()[np.array([False, False, True, False])]  # 4.mid
-    assert other.prints().within(trained).tolist() == [True, False]
+    trained = task.dataset.splits["train"].fingerprints()[np.array([False, False, True, False])]  # 4.mid
+    assert other.fingerprints().within(trained).tolist() == [True, False]
 
 
 def test_a_note_that_is_never_released_is_kept(tmp_path):

@@ -1,4 +1,4 @@
-"""What counts as a document's content, for each kind of data. `prints` does the rest."""
+"""What counts as a document's content, for each kind of data. `fingerprints` does the rest."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from pe_jax.data import dna
-from pe_jax.data.prepared import prints
-from pe_jax.data.prepared.prints import Batch, Prints
+from pe_jax.data.prepared import fingerprints
+from pe_jax.data.prepared.fingerprints import Batch, Fingerprints
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 
-Sized = tuple[Prints, np.ndarray]  # beside each document's size
+Sized = tuple[Fingerprints, np.ndarray]  # beside each document's size
 
 STREAMED = "text", "genome"  # the kinds of prepared set that need not fit in memory
 
@@ -22,16 +22,16 @@ _NOT_BASES = bytes(set(range(256)) - set(dna.BASES.encode()))
 
 def scan_texts(documents: Iterable[Iterable[str]]) -> Iterator[Batch]:
     """A passage is 64 bytes that are not white space: some fourteen words of English."""
-    return prints.scan((map(prints.letters, document) for document in documents), 64)
+    return fingerprints.scan((map(fingerprints.letters, document) for document in documents), 64)
 
 
 def of_texts(documents: Iterable[Iterable[str]]) -> Sized:
-    return prints.collect(scan_texts(documents))
+    return fingerprints.collect(scan_texts(documents))
 
 
 def of_pairs(pairs: Iterable[Sequence[str]]) -> Sized:
     """Only the whole pair counts, since a premise has several hypotheses and a sentence several translations."""
-    return prints.of(([b"\t".join(map(prints.letters, pair))] for pair in pairs), 0)
+    return fingerprints.of(([b"\t".join(map(fingerprints.letters, pair))] for pair in pairs), 0)
 
 
 def of_items(items: Sequence[Sequence[str]], phrased: int | None = None) -> Sized:
@@ -39,21 +39,21 @@ def of_items(items: Sequence[Sequence[str]], phrased: int | None = None) -> Size
     if len(items[0]) > 1:
         return of_pairs(items)
     whole_texts, sizes = of_texts(items)
-    return whole_texts.adding(prints.PHRASE, _phrases([text for (text,) in items], phrased)), sizes
+    return whole_texts.adding(fingerprints.PHRASE, _phrases([text for (text,) in items], phrased)), sizes
 
 
 def scan_bases(sequences: Iterable[Iterable[bytes]]) -> Iterator[Batch]:
     """A passage is 32 bases, of either strand."""
     known = ((piece.upper().translate(None, _NOT_BASES) for piece in pieces) for pieces in sequences)
-    return prints.scan(known, 32, _COMPLEMENTS)
+    return fingerprints.scan(known, 32, _COMPLEMENTS)
 
 
 def of_music(kind: str, pieces: Iterable[Tokens], tokenizer: Tokenizer) -> Sized:
     """A passage is 32 steps of a chorale, or the pitches of 32 notes of a performance."""
     if kind == "jsb":
-        return prints.of(([piece.astype(np.uint8).tobytes()] for piece in pieces), 128)
+        return fingerprints.of(([piece.astype(np.uint8).tobytes()] for piece in pieces), 128)
     is_pitch = np.array([tokenizer.decode([n]).startswith("Pitch_") for n in range(tokenizer.vocab_size)])
-    return prints.of(([piece[is_pitch[piece]].astype(np.uint8).tobytes()] for piece in pieces), 32)
+    return fingerprints.of(([piece[is_pitch[piece]].astype(np.uint8).tobytes()] for piece in pieces), 32)
 
 
 def scan_records(kind: str, records: Iterable[Tokens], tokenizer: Tokenizer) -> Iterator[Batch]:
@@ -62,7 +62,7 @@ def scan_records(kind: str, records: Iterable[Tokens], tokenizer: Tokenizer) -> 
     return scan_texts(texts) if kind == "text" else scan_bases(map(str.encode, text) for text in texts)
 
 
-def of_records(kind: str, records: Iterable[Tokens], tokenizer: Tokenizer) -> Prints | None:
+def of_records(kind: str, records: Iterable[Tokens], tokenizer: Tokenizer) -> Fingerprints | None:
     """From the tokens of a prepared set of another kind. Made-up problems have none: a hash keeps those apart."""
 
     def texts(record: Tokens) -> list[str]:
@@ -86,8 +86,8 @@ def _decoded(record: Tokens, tokenizer: Tokenizer) -> Iterator[str]:
 
 def _phrases(texts: Sequence[str], phrased: int | None) -> Iterator[tuple[int, int]]:
     """The number of a text, beside the name of each other text that is a run of its words."""
-    rows = [list(map(prints.letters, text.split())) for text in texts]
-    names = {b"".join(row): prints.name(b"".join(row)) for row in rows if len(row) <= _LONGEST_PHRASE}
+    rows = [list(map(fingerprints.letters, text.split())) for text in texts]
+    names = {b"".join(row): fingerprints.name(b"".join(row)) for row in rows if len(row) <= _LONGEST_PHRASE}
     beginnings = {hash(x) for row in rows if len(row) <= _LONGEST_PHRASE for x in itertools.accumulate(row)}
     for number, row in enumerate(rows[:phrased]):
         for start in range(len(row)):

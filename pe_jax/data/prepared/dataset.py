@@ -18,7 +18,7 @@ from etils import epath
 from pe_jax import storage
 from pe_jax.data import per_token, rules, tokenizers
 from pe_jax.data.prepared import fingerprinting, guarded, views
-from pe_jax.data.prepared.prints import SEEN, Mask, Prints
+from pe_jax.data.prepared.fingerprints import SEEN, Fingerprints, Mask
 from pe_jax.digests import sha256, sha256_of_file
 from pe_jax.errors import UserError, require
 
@@ -42,18 +42,18 @@ class NotHeldOut(UserError):
 class Split:
     """Record i is `column[offsets[i] : offsets[i + 1]]`, in every column.
 
-    A document is a record or, in translation, two. `prints` finds their fingerprints, and `written` their targets.
+    A document is a record or, in translation, two. `fingerprints` loads theirs, and `written` has their targets.
     """
 
     def __init__(
         self,
         columns: Mapping[str, np.ndarray],
         offsets: np.ndarray,
-        prints: Callable[[], Prints | None] = lambda: None,
+        fingerprints: Callable[[], Fingerprints | None] = lambda: None,
         written: Sequence[str] | None = None,
     ) -> None:
         self.columns, self.offsets = columns, offsets
-        self.prints, self.written = prints, written
+        self.fingerprints, self.written = fingerprints, written
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -73,15 +73,15 @@ class Split:
         if not (inputs := {name: x for name, x in self.columns.items() if name in per_token.BITS}):
             return self
         joined: Any = per_token.Column(self.tokens, inputs)
-        return Split({**self.columns, "tokens": joined}, self.offsets, self.prints, self.written)
+        return Split({**self.columns, "tokens": joined}, self.offsets, self.fingerprints, self.written)
 
-    def unseen(self, trained: Iterable[Prints], name: str, model: str) -> "Split":
+    def unseen(self, trained: Iterable[Fingerprints], name: str, model: str) -> "Split":
         """Without the documents that `model` was trained on, which `trained` knows. It raises if none is left."""
-        if (prints := self.prints()) is None:
+        if (fingerprints := self.fingerprints()) is None:
             return self
-        kept = np.ones(len(prints), bool)
+        kept = np.ones(len(fingerprints), bool)
         for training in trained:
-            kept &= ~prints.within(training, SEEN)
+            kept &= ~fingerprints.within(training, SEEN)
         if not kept.any():
             raise NotHeldOut(
                 f"{name} is not held out: {model} was trained on {SEEN:.0%} or more of each document in it"
@@ -90,9 +90,9 @@ class Split:
             return self
         message = "Of %d documents in %s, %d are left out, as %s was trained on them."
         log.info(message, len(kept), name, (~kept).sum(), model)
-        return self._only(kept, prints)
+        return self._only(kept, fingerprints)
 
-    def _only(self, documents: Mask, prints: Prints) -> "Split":
+    def _only(self, documents: Mask, fingerprints: Fingerprints) -> "Split":
         records = np.repeat(documents, len(self) // len(documents))
         starts = self.offsets[:-1][records]
         offsets = np.append(0, np.cumsum(np.diff(self.offsets)[records]))
@@ -100,7 +100,7 @@ class Split:
         if offsets[-1] <= _MOST_COPIED:
             columns = {name: np.asarray(x) for name, x in columns.items()}
         written = self.written and list(itertools.compress(self.written, documents))
-        return Split(columns, offsets, lambda: prints[documents], written)
+        return Split(columns, offsets, lambda: fingerprints[documents], written)
 
 
 class Dataset:
@@ -116,7 +116,7 @@ class Dataset:
         self.hash: str = self.manifest["hash"]  # of the records, wherever and whenever they were made
         self.syntax: dict[str, Any] | None = self.manifest.get("syntax")  # where any tags came from
         self.origin: dict[str, Any] = self.manifest.get("origin") or {}  # its kind, and the keys that made it
-        self.inherited: Prints | None = None  # what the model that a run starts from was trained on
+        self.inherited: Fingerprints | None = None  # what the model that a run starts from was trained on
         # The digest of each file that `hash` does not cover.
         self._extras: dict[str, str] = self.manifest.get("extras", {})
         self._local = local = Path(folder) if storage.is_local(folder) else _download(folder, self.manifest)
@@ -158,7 +158,7 @@ class Dataset:
         """
         if self.is_separated or self._is_filtered or "train" not in self.splits:
             return self
-        if (trained := self.splits["train"].prints()) is None:
+        if (trained := self.splits["train"].fingerprints()) is None:
             return self
         separated = copy.copy(self)
         separated.splits = {"train": self.splits["train"]}
@@ -173,7 +173,7 @@ class Dataset:
         separated._is_filtered = True
         return separated
 
-    def after(self, inherited: Prints, model: str) -> "Dataset":
+    def after(self, inherited: Fingerprints, model: str) -> "Dataset":
         """For a run that starts from `model`: with nothing held out that `inherited` says it was trained on."""
         dataset = self.unseen(inherited, model)
         dataset.inherited = inherited
@@ -181,11 +181,12 @@ class Dataset:
 
     def save_trained(self, folder: epath.Path) -> None:
         """Leaves with a run the fingerprints of what it trains on, which outlive this set."""
-        for name, prints in {INHERITED: self.inherited, TRAINED: self.splits["train"].prints()}.items():
-            if prints is not None:
-                storage.write(folder / name, bytes(prints))
+        files = {INHERITED: self.inherited, TRAINED: self.splits["train"].fingerprints()}
+        for name, fingerprints in files.items():
+            if fingerprints is not None:
+                storage.write(folder / name, bytes(fingerprints))
 
-    def unseen(self, trained: Prints, model: str, name: str = "") -> "Dataset":
+    def unseen(self, trained: Fingerprints, model: str, name: str = "") -> "Dataset":
         """With nothing held out that `model` was trained on. In messages, `name` follows that of a split."""
         dataset = copy.copy(self)
         dataset.splits = dict(self.splits)
@@ -206,14 +207,14 @@ class Dataset:
             columns["tokens"] = views.Records(source, starts, offsets, separator, dtype)
         else:
             columns = {key: stored(key, dtype, tokens) for key, dtype in self.manifest["columns"].items()}
-        return Split(columns, offsets, functools.cache(functools.partial(self._prints, name)))
+        return Split(columns, offsets, functools.cache(functools.partial(self._fingerprints, name)))
 
-    def _prints(self, split: str) -> Prints | None:
+    def _fingerprints(self, split: str) -> Fingerprints | None:
         """A set of earlier rules may have none, or only a summary. They are then made once, in the local cache."""
         if self._extras:
-            prints = fingerprinting.load(self._local, split)
-            if prints is None or prints.is_complete:
-                return prints
+            fingerprints = fingerprinting.load(self._local, split)
+            if fingerprints is None or fingerprints.is_complete:
+                return fingerprints
         folder = epath.Path(storage.cache(), "fingerprints", self.hash[:16])
         if not (folder / "whole").exists():
             log.info("Fingerprinting %s", self._local)

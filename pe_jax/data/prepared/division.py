@@ -16,8 +16,8 @@ from etils import epath
 from pe_jax import storage
 from pe_jax.data import rules
 from pe_jax.data.config import DataConfig
-from pe_jax.data.prepared import content, prints, splits
-from pe_jax.data.prepared.prints import COPY, SEEN, Batch, Mask, Prints
+from pe_jax.data.prepared import content, fingerprints, splits
+from pe_jax.data.prepared.fingerprints import COPY, SEEN, Batch, Fingerprints, Mask
 from pe_jax.data.prepared.splits import NOWHERE, TEST, TRAIN, VALIDATION
 from pe_jax.data.prepared.spool import Spool
 from pe_jax.data.readers import corpus
@@ -35,7 +35,7 @@ _LONGEST = 1 << 24  # of a document that is held out from a corpus larger than t
 
 class Divided(NamedTuple):
     documents: Callable[[], Labelled]
-    prints: dict[str, Prints]  # of each split
+    fingerprints: dict[str, Fingerprints]  # of each split
 
 
 def whole(config: DataConfig, files: Files, tokenizer: FindTokenizer) -> Divided:
@@ -45,7 +45,7 @@ def whole(config: DataConfig, files: Files, tokenizer: FindTokenizer) -> Divided
         read = corpus.documents([path for path, _ in files], config.text_field, tokenizer)
         return (("validation", document) for document in read)
 
-    held, _ = prints.collect(_scan(document for _, document in documents()))
+    held, _ = fingerprints.collect(_scan(document for _, document in documents()))
     _require_text(files, np.full(len(held), VALIDATION))
     return Divided(documents, {"validation": held})
 
@@ -145,7 +145,7 @@ def _placed_as_before(
     config: DataConfig, documents: Iterable[corpus.Document], places: np.ndarray
 ) -> tuple[np.ndarray, bool]:
     """As `_with_validation` and `_separated`, for a run of earlier `rules`, which compared only summaries."""
-    summary, sizes = prints.collect(_scan(documents), summary=True)
+    summary, sizes = fingerprints.collect(_scan(documents), summary=True)
     places, turn = places.copy(), functools.partial(splits.turns, every=config.hold_out_every)
     ours = (places == TRAIN) & (VALIDATION not in places)
     places[ours] = turn(np.arange(ours.sum()))

@@ -8,17 +8,17 @@ import numpy as np
 from etils import epath
 
 from pe_jax.data.prepared import content
-from pe_jax.data.prepared.prints import Hashes, Prints
+from pe_jax.data.prepared.fingerprints import Fingerprints, Hashes
 from pe_jax.data.prepared.spool import Spool
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 
 _BLOCK = 1 << 23  # bytes of hashes that are read at once
 
 
-def save(folder: Path, prints: Mapping[str, Prints]) -> list[str]:
+def save(folder: Path, fingerprints: Mapping[str, Fingerprints]) -> list[str]:
     """Writes the fingerprints of each split, and returns the names of the files."""
     names = []
-    for split, of_split in prints.items():
+    for split, of_split in fingerprints.items():
         names.append(f"{split}.prints")
         (folder / names[-1]).write_bytes(bytes(of_split))
         if of_split.stored:
@@ -28,7 +28,7 @@ def save(folder: Path, prints: Mapping[str, Prints]) -> list[str]:
     return names
 
 
-def load(folder: Path, split: str) -> Prints | None:
+def load(folder: Path, split: str) -> Fingerprints | None:
     """The fingerprints that `save` wrote for a split, if it wrote any."""
     path, hashes = folder / f"{split}.prints", folder / f"{split}.hashes"
     if not path.exists():
@@ -39,12 +39,13 @@ def load(folder: Path, split: str) -> Prints | None:
             while block := file.read(_BLOCK):
                 yield np.frombuffer(block, "<u8")
 
-    return dataclasses.replace(Prints.read(epath.Path(path)), stored=stored if hashes.exists() else None)
+    in_memory = Fingerprints.read(epath.Path(path))
+    return dataclasses.replace(in_memory, stored=stored if hashes.exists() else None)
 
 
 def of_tokens(
     splits: Mapping[str, Iterable[Tokens]], kind: str, tokenizer: Tokenizer, scratch: Path
-) -> dict[str, Prints]:
+) -> dict[str, Fingerprints]:
     """The fingerprints of each split's records, in a set of this kind. Made-up problems have none."""
     if kind in content.STREAMED:
         spool = Spool(scratch)
@@ -57,9 +58,9 @@ def of_tokens(
     # The splits are read together, since a text of one may be a phrase in another's.
     records = {name: list(split) for name, split in splits.items()}
     every_record = (record for split in records.values() for record in split)
-    prints = content.of_records(kind, every_record, tokenizer) if splits else None
-    if prints is None:
+    fingerprints = content.of_records(kind, every_record, tokenizer) if splits else None
+    if fingerprints is None:
         return {}
     sizes = np.array(list(map(len, records.values())))
-    owners = np.repeat(list(splits), sizes * len(prints) // sizes.sum())
-    return {name: prints[owners == name] for name in splits}
+    owners = np.repeat(list(splits), sizes * len(fingerprints) // sizes.sum())
+    return {name: fingerprints[owners == name] for name in splits}

@@ -17,7 +17,7 @@ from pe_jax.data.config import DataConfig
 from pe_jax.data.prepare import Corpus
 from pe_jax.data.prepared import cache, views
 from pe_jax.data.prepared.dataset import Dataset, Split
-from pe_jax.data.prepared.prints import Prints
+from pe_jax.data.prepared.fingerprints import Fingerprints
 from pe_jax.data.tokenizers import SentencePiece, Tokenizer
 from pe_jax.digests import sha256
 from pe_jax.errors import require
@@ -36,10 +36,10 @@ class Mixture(Dataset):
         self.manifest = {"columns": first.manifest["columns"]}
         self.unscored = next((part.unscored for part in parts.values() if part.unscored), None)
         self.hash = sha256("".join(part.hash for part in parts.values()))
-        trained = {name: part.splits["train"].prints() for name, part in parts.items()}
+        trained = {name: part.splits["train"].fingerprints() for name, part in parts.items()}
         separated = {}
         for name, part in parts.items():
-            rest = Prints.joined([known for other, known in trained.items() if known and other != name])
+            rest = Fingerprints.joined([known for other, known in trained.items() if known and other != name])
             separated[name] = part.unseen(rest, "the rest of the mixture", name=f" of {name}")
         self._join(separated)
 
@@ -55,7 +55,7 @@ class Mixture(Dataset):
     def prepared(self) -> Any:
         return {name: part.prepared for name, part in self.parts.items()}
 
-    def unseen(self, trained: Prints, model: str, name: str = "") -> Dataset:
+    def unseen(self, trained: Fingerprints, model: str, name: str = "") -> Dataset:
         mixture = copy.copy(self)
         mixture._join(
             {corpus: part.unseen(trained, model, f" of {corpus}") for corpus, part in self.parts.items()}
@@ -78,7 +78,7 @@ class _Chained(Split):
             name: views.Chain([part.columns[name] for part in parts]) for name in parts[0].columns
         }
         self.columns = columns
-        self.prints = lambda: Prints.joined([known for part in parts if (known := part.prints())])
+        self.fingerprints = lambda: Fingerprints.joined([x for part in parts if (x := part.fingerprints())])
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:  # type: ignore[override]

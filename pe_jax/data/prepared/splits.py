@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pe_jax.data import rules
-from pe_jax.data.prepared.prints import COPY, SEEN, Mask, Prints
+from pe_jax.data.prepared.fingerprints import COPY, SEEN, Fingerprints, Mask
 from pe_jax.errors import require
 
 log = logging.getLogger(__name__)
@@ -28,22 +28,23 @@ def turns(numbers: np.ndarray, every: int, *, test: bool = False) -> np.ndarray:
 
 
 def taking_turns(
-    prints: Prints, sizes: np.ndarray, turn: Turn, places: np.ndarray | None = None
+    fingerprints: Fingerprints, sizes: np.ndarray, turn: Turn, places: np.ndarray | None = None
 ) -> np.ndarray:
     """The splits of documents that take turns, or that have taken them as `places`.
 
     If a copy would cross the splits, only originals take turns. If training would then have a fifth of each validation
     document, only those take turns that have less than that in any others.
     """
-    places = turn(np.arange(len(prints))) if places is None else places
-    originals = np.ones(len(prints), bool)
-    if any(prints[places == split].within(prints[places != split]).any() for split in np.unique(places)):
-        originals = prints.originals(sizes)
+    places = turn(np.arange(len(fingerprints))) if places is None else places
+    originals = np.ones(len(fingerprints), bool)
+    by_split = (places == split for split in np.unique(places))
+    if any(fingerprints[members].within(fingerprints[~members]).any() for members in by_split):
+        originals = fingerprints.originals(sizes)
         places = np.full_like(places, TRAIN)
         places[originals] = turn(np.arange(originals.sum()))
-    is_seen = prints[places == VALIDATION].within(prints[originals & (places == TRAIN)], SEEN)
+    is_seen = fingerprints[places == VALIDATION].within(fingerprints[originals & (places == TRAIN)], SEEN)
     if rules.version() == rules.LATEST and len(is_seen) and is_seen.all():
-        distinct = np.flatnonzero(originals)[prints[originals].distinct()]
+        distinct = np.flatnonzero(originals)[fingerprints[originals].distinct()]
         if len(distinct):
             places = np.full_like(places, TRAIN)
             places[distinct] = turn(VALIDATION + np.arange(len(distinct)))
@@ -51,7 +52,7 @@ def taking_turns(
 
 
 def separated(
-    prints: Prints,
+    fingerprints: Fingerprints,
     sizes: np.ndarray,
     splits: np.ndarray,
     ours: Mask | None = None,
@@ -63,7 +64,7 @@ def separated(
     """The splits of documents in memory, changed so that training has less than a fifth of any that is held out.
 
     Args:
-        prints: The documents' fingerprints.
+        fingerprints: Those of the documents.
         sizes: Their sizes.
         splits: The splits that they were given, or their turns.
         ours: The documents whose split is our choice: see `taking_turns`.
@@ -75,8 +76,8 @@ def separated(
     if rules.version() == 1:
         return splits
     if ours is not None:
-        splits[ours] = taking_turns(prints[ours], sizes[ours], turn, splits[ours])
-    originals = prints.originals(sizes)
+        splits[ours] = taking_turns(fingerprints[ours], sizes[ours], turn, splits[ours])
+    originals = fingerprints.originals(sizes)
 
     def below(split: int) -> Mask:
         return (splits >= TRAIN) & (splits < split)
@@ -89,13 +90,14 @@ def separated(
             continue
         allowed = SEEN if rules.version() == rules.LATEST else {VALIDATION: share, TEST: COPY}[split]
         # A copy gives way to what is held out. A phrase may stay, if another document that stays has it too.
-        copies = among(below(split), prints[below(split)].within(prints[held]))
-        splits[among(copies, ~prints[copies].within(prints[below(split) & originals & ~copies]))] = NOWHERE
+        copies = among(below(split), fingerprints[below(split)].within(fingerprints[held]))
+        staying = fingerprints[below(split) & originals & ~copies]
+        splits[among(copies, ~fingerprints[copies].within(staying))] = NOWHERE
         while whole_test and split == TEST:
-            if not (holders := prints[below(split)].holding(prints[held], allowed)).any():
+            if not (holders := fingerprints[below(split)].holding(fingerprints[held], allowed)).any():
                 break
             splits[among(below(split), holders)] = NOWHERE
-        splits[among(held, prints[held].within(prints[below(split)], allowed))] = NOWHERE
+        splits[among(held, fingerprints[held].within(fingerprints[below(split)], allowed))] = NOWHERE
     log_left_out(splits)
     return splits
 

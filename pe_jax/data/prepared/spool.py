@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from pe_jax import storage
-from pe_jax.data.prepared import prints
-from pe_jax.data.prepared.prints import CEILING, COPY, ENTRY, PASSAGE, Batch, Hashes, Index, Mask, Prints
+from pe_jax.data.prepared import fingerprints
+from pe_jax.data.prepared.fingerprints import ENTRY, PASSAGE, Batch, Fingerprints, Hashes, Index, Mask
 
 _BLOCK = 1 << 18  # entries that are sorted, written and read at once
 
@@ -64,26 +64,26 @@ class Spool:
         self._shards.append(Shard(self._descriptor, spans, np.concatenate(sizes), passages))
         return len(passages)
 
-    def gather(self, chosen: Mask, ceiling: int = CEILING) -> Prints:
+    def gather(self, chosen: Mask, ceiling: int = fingerprints.CEILING) -> Fingerprints:
         """The fingerprints of the chosen documents, in memory."""
         parts, numbers = [], np.cumsum(chosen) - 1
         for shard, documents in self._numbered():
             for block in shard.blocks(chosen[documents]):
-                entries = prints.under(block, ceiling)
+                entries = fingerprints.under(block, ceiling)
                 entries["document"] = numbers[documents][entries["document"]]
                 parts.append(entries)
-        return Prints(prints.in_order(parts), int(chosen.sum()), ceiling)
+        return Fingerprints(fingerprints.in_order(parts), int(chosen.sum()), ceiling)
 
-    def summarise(self, chosen: Mask) -> Prints:
+    def summarise(self, chosen: Mask) -> Fingerprints:
         """As `gather`, but if the fingerprints are many they stay on disk, and only a summary is in memory."""
         passages = int(np.concatenate([shard.passages for shard in self._shards])[chosen].sum())
-        halvings = (max(passages - 1, 0) // prints.SUMMARY).bit_length()
+        halvings = (max(passages - 1, 0) // fingerprints.SUMMARY).bit_length()
 
         def stored() -> Iterator[Hashes]:
             for shard, documents in self._numbered():
                 yield from (block["hash"] for block in shard.blocks(chosen[documents]))
 
-        summary = self.gather(chosen, CEILING >> halvings)
+        summary = self.gather(chosen, fingerprints.CEILING >> halvings)
         return dataclasses.replace(summary, stored=stored) if halvings else summary
 
     def separate(self, held: Mask, training: Mask) -> Mask:
@@ -116,8 +116,8 @@ def compare(shard: Shard, training: Mask, index: Index) -> tuple[Mask, Hashes]:
     shares = np.zeros(len(training))
     for block in shard.blocks(training):
         matches = block[index.has(block["hash"])]
-        np.add.at(shares, matches["document"], prints.weights(matches, shard.passages))
-    is_copy = prints.reaches(shares, COPY)
+        np.add.at(shares, matches["document"], fingerprints.weights(matches, shard.passages))
+    is_copy = fingerprints.reaches(shares, fingerprints.COPY)
 
     shared = np.empty(0, np.uint64)
     for block in shard.blocks((shares > 0) & ~is_copy):
@@ -133,6 +133,6 @@ def _blocks(batches: Iterable[Batch]) -> Iterator[Batch]:
         sizes += batch.sizes
         count += len(batch.entries)
         if count >= _BLOCK:
-            yield Batch(prints.in_order(parts), sizes)
+            yield Batch(fingerprints.in_order(parts), sizes)
             parts, sizes, count = [], [], 0
-    yield Batch(prints.in_order(parts), sizes)
+    yield Batch(fingerprints.in_order(parts), sizes)

@@ -118,8 +118,8 @@ def control(parsed: Dataset, form: str, folder: str | None) -> Dataset:
         writer.notes["syntax"] = about | {"tags": form}
         writer.notes |= {"separated": parsed.is_separated, "rules": parsed.rules}
         for name, split in parsed.splits.items():
-            if known := split.prints():
-                writer.prints[name] = known
+            if known := split.fingerprints():
+                writer.fingerprints[name] = known
 
     columns = {name: dtype for name, dtype in parsed.manifest["columns"].items() if name != "tokens"}
     recipe, origin = (parsed.hash, about, form, parsed.manifest.get("separated")), parsed.origin

@@ -13,9 +13,9 @@ from etils import epath
 
 from pe_jax import storage
 from pe_jax.data import per_token, rules, tokenizers
-from pe_jax.data.prepared import dataset, fingerprinting, prints
+from pe_jax.data.prepared import dataset, fingerprinting, fingerprints
 from pe_jax.data.prepared.dataset import FORMAT, MANIFEST, MAPPED, OFFSETS, Split
-from pe_jax.data.prepared.prints import Prints
+from pe_jax.data.prepared.fingerprints import Fingerprints
 from pe_jax.data.readers import layouts
 from pe_jax.digests import sha256_of_file
 
@@ -42,7 +42,7 @@ class Writer:
         self._works: dict[str, list[tuple[int, int]]] = collections.defaultdict(list)
         self.sizes: dict[str, dict[str, int]] = {}
         self.notes: dict[str, Any] = {"separated": True, "rules": rules.version()}  # for the manifest
-        self.prints: dict[str, Prints] = {}  # of each split; without them, they are made from its tokens
+        self.fingerprints: dict[str, Fingerprints] = {}  # of each split; by default, made from its tokens
         self.written: dict[str, list[str]] = {}  # see `Split`
 
     def map(self, files: Sequence[epath.Path], vocab_size: int) -> None:
@@ -81,7 +81,7 @@ class Writer:
                     self._append(f"{split}.starts", np.array(self._starts[place[0]] + place[1], OFFSETS))
                 if work is not None:
                     record = self.sizes[split]["records"] - 1
-                    self._works[split].append((record, prints.name(work.encode())))
+                    self._works[split].append((record, fingerprints.name(work.encode())))
                 self.extend_record(split, tokens=np.array([separator]))
             self.extend_record(split, tokens=tokens)
 
@@ -91,11 +91,11 @@ class Writer:
             self._append(f"{split}.offsets", np.array(sizes["tokens"], OFFSETS))
         self._stack.close()
         kind = (self.notes.get("origin") or {}).get("kind")
-        if kind and not self.prints:
-            self.prints = fingerprinting.of_tokens(self._records(), kind, tokenizer, self._folder)
+        if kind and not self.fingerprints:
+            self.fingerprints = fingerprinting.of_tokens(self._records(), kind, tokenizer, self._folder)
         for split, works in self._works.items():
-            self.prints[split] = self.prints[split].adding(prints.NAME, works)
-        extras = fingerprinting.save(self._folder, self.prints)
+            self.fingerprints[split] = self.fingerprints[split].adding(fingerprints.NAME, works)
+        extras = fingerprinting.save(self._folder, self.fingerprints)
         for split, references in self.written.items():
             extras.append(f"{split}.written.json")
             (self._folder / extras[-1]).write_text(json.dumps(references))

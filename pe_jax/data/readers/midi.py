@@ -14,7 +14,7 @@ from etils import epath
 
 from pe_jax import storage
 from pe_jax.data import text
-from pe_jax.data.prepared import prints, splits
+from pe_jax.data.prepared import fingerprints, splits
 from pe_jax.data.prepared.writer import Piece
 from pe_jax.data.readers import split_names, tables
 from pe_jax.data.tokenizers import Symbols, Tokens
@@ -193,5 +193,5 @@ def _listed(path: epath.Path) -> Iterator[tuple[str, Entry]]:
         for file in row.keys() & _CATALOGUES:
             composer, title = _CATALOGUES[file]
             require(row.get(title) and composer in row, f"{where}: it needs a {composer} and a {title}")
-            piece = ": ".join(prints.letters(row[key]).decode().strip(".") for key in (composer, title))
+            piece = ": ".join(fingerprints.letters(row[key]).decode().strip(".") for key in (composer, title))
             yield posixpath.normpath(row[file].replace("\\", "/")), Entry(piece, split)

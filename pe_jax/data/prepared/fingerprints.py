@@ -31,6 +31,7 @@ SUMMARY = 1 << 22  # the most passages in a summary
 
 _FEWEST = 8  # a document counts as having so many passages or more, so that one in common proves nothing
 _AT_ONCE = 1 << 15  # symbols, or documents
+# Stored fingerprints depend on this seed.
 _FACTORS = np.frombuffer(hashlib.shake_128(b"prints").digest(80), "<u8") | np.uint64(1)
 _TYPED = {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": "-", "\u2014": "--"}
 
@@ -46,7 +47,7 @@ class Batch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Prints:
+class Fingerprints:
     """The fingerprints of `count` documents, sorted by hash.
 
     Those of a large training split do not fit in memory. `entries` is then a summary, which has only the passages
@@ -59,7 +60,7 @@ class Prints:
     stored: Callable[[], Iterator[Hashes]] | None = None
 
     @classmethod
-    def joined(cls, parts: Sequence["Prints"]) -> "Prints":
+    def joined(cls, parts: Sequence["Fingerprints"]) -> "Fingerprints":
         """The documents of each part in turn."""
         ceiling = min((part.ceiling for part in parts), default=CEILING)
         starts = np.cumsum([0, *map(len, parts)]).tolist()
@@ -74,7 +75,7 @@ class Prints:
         return cls(in_order(entries), starts[-1], ceiling, stored if can_stream else None)
 
     @classmethod
-    def read(cls, path: epath.Path) -> "Prints":
+    def read(cls, path: epath.Path) -> "Fingerprints":
         content = path.read_bytes()
         require(len(content) >= 16 and (len(content) - 16) % ENTRY.itemsize == 0, f"{path} is cut short")
         count, ceiling = np.frombuffer(content, "<u8", 2).tolist()
@@ -86,10 +87,10 @@ class Prints:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, chosen: Mask) -> "Prints":
+    def __getitem__(self, chosen: Mask) -> "Fingerprints":
         entries = self.entries[chosen[self.entries["document"]]]
         entries["document"] = (np.cumsum(chosen) - 1)[entries["document"]]
-        return Prints(entries, int(chosen.sum()), self.ceiling)
+        return Fingerprints(entries, int(chosen.sum()), self.ceiling)
 
     @property
     def is_summary(self) -> bool:
@@ -109,19 +110,19 @@ class Prints:
         """Every hash that is at hand, a block at a time."""
         return self.stored() if self.stored else iter([self.entries["hash"]])
 
-    def adding(self, kind: int, hashes: Iterable[tuple[int, int]]) -> "Prints":
+    def adding(self, kind: int, hashes: Iterable[tuple[int, int]]) -> "Fingerprints":
         """With more hashes, each given after the number of its document."""
         more = np.fromiter(((value, document, kind) for document, value in hashes), ENTRY)
         return dataclasses.replace(self, entries=in_order([self.entries, more]))
 
-    def within(self, others: "Prints", share: float = COPY) -> Mask:
+    def within(self, others: "Fingerprints", share: float = COPY) -> Mask:
         """Which of these documents have `share` of themselves, or more, in the others."""
         index = Index(self.entries if others.is_complete else under(self.entries, others.ceiling), self.count)
         for block in others.hashes():
             index.mark(block)
         return index.seen(share)
 
-    def holding(self, others: "Prints", share: float = COPY) -> Mask:
+    def holding(self, others: "Fingerprints", share: float = COPY) -> Mask:
         """Which of these documents is the first to hold `share` of one of the others."""
         places, is_found = _find(others.entries["hash"], np.ascontiguousarray(self.entries["hash"]))
         holders = self.entries["document"][places[is_found]]
@@ -188,7 +189,7 @@ def scan(documents: Iterable[Iterable[bytes]], width: int, mirror: bytes | None 
     yield scanner.flush()
 
 
-def collect(batches: Iterable[Batch], *, summary: bool = False) -> tuple[Prints, np.ndarray]:
+def collect(batches: Iterable[Batch], *, summary: bool = False) -> tuple[Fingerprints, np.ndarray]:
     """The fingerprints of a scan, or a summary of them, and the sizes of its documents."""
     parts, sizes, passages, ceiling = [], [], 0, CEILING
     for batch in batches:
@@ -199,10 +200,10 @@ def collect(batches: Iterable[Batch], *, summary: bool = False) -> tuple[Prints,
             ceiling //= 2
             parts = [under(np.concatenate(parts), ceiling)]
             passages = int((parts[0]["kind"] == PASSAGE).sum())
-    return Prints(in_order(parts), len(sizes), ceiling), np.array(sizes, np.int64)
+    return Fingerprints(in_order(parts), len(sizes), ceiling), np.array(sizes, np.int64)
 
 
-def of(documents: Iterable[Iterable[bytes]], width: int) -> tuple[Prints, np.ndarray]:
+def of(documents: Iterable[Iterable[bytes]], width: int) -> tuple[Fingerprints, np.ndarray]:
     """The fingerprints of documents, in memory, and their sizes. See `scan`."""
     return collect(scan(documents, width))
 
