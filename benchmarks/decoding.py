@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pe_jax.kernels import chips
-from pe_jax.models import generation
 from pe_jax.models.blocks import LayerCache
 from pe_jax.models.config import ModelConfig
-from pe_jax.models.generation import Reader
+from pe_jax.models.decoding.reader import Reader, empty_caches, enter, run_stage
+from pe_jax.models.decoding.sampling import Sampling, next_tokens
 from pe_jax.models.language import LanguageModel
 
 
@@ -41,7 +41,7 @@ def stepper(model: LanguageModel, reader: Reader) -> Callable[[], None]:
 
     def step() -> None:
         nonlocal tokens
-        tokens = np.asarray(generation.next_tokens(model, reader.read(tokens), generation.Sampling(), 0, 0))
+        tokens = np.asarray(next_tokens(model, reader.read(tokens), Sampling(), 0, 0))
 
     return step
 
@@ -57,15 +57,15 @@ def lowered_step(config: ModelConfig, mesh: Any, batch: int, capacity: int) -> t
     """All layers' step for one token, lowered for the mesh's chip, and the shapes of its caches."""
     with jax.sharding.use_abstract_mesh(getattr(mesh, "abstract_mesh", mesh)):
         body = jax.eval_shape(lambda: LanguageModel(config, 256, capacity, jax.random.key(0))).body
-        caches = jax.eval_shape(lambda body: generation.empty_caches(body, batch, capacity), body)
+        caches = jax.eval_shape(lambda body: empty_caches(body, batch, capacity), body)
         token, (arrays, structure) = (
             jax.ShapeDtypeStruct((batch, 1), "int32"),
             jax.tree.flatten(list(body.stacks)),
         )
-        inputs = arrays, caches, *jax.eval_shape(generation.enter, body, token, token, token)
+        inputs = arrays, caches, *jax.eval_shape(enter, body, token, token, token)
         everywhere = jax.NamedSharding(mesh, jax.P())
         inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), inputs)
-        traced = generation.run_stage.trace((config, body.pattern, structure), *inputs, 0)
+        traced = run_stage.trace((config, body.pattern, structure), *inputs, 0)
         return traced.lower(lowering_platforms=(chips.current().platform.replace("gpu", "cuda"),)), caches
 
 

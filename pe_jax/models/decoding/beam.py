@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 from pe_jax.data.tokenizers import Tokens
 from pe_jax.errors import require
 from pe_jax.kernels.sharded import BATCH
-from pe_jax.models import generation, precision, sharding
+from pe_jax.models import precision, sharding
 from pe_jax.models.blocks import LayerCache
+from pe_jax.models.decoding.reader import empty_caches
 from pe_jax.models.heads.translator import Translator
 from pe_jax.models.token_info import TokenInfo
 
@@ -168,7 +169,7 @@ def _search(
 
     blank = jnp.full((count, beams, steps + 1), separator, jnp.int32)
     alive = jnp.full((count, beams), -jnp.inf, jnp.float32).at[:, 0].set(0)
-    caches = generation.empty_caches(body, count * beams, steps)
+    caches = empty_caches(body, count * beams, steps)
     start = _State(jnp.int32(0), caches, blank, alive, blank[:, 0], jnp.full(count, -jnp.inf, jnp.float32))
     end = jax.lax.while_loop(lambda state: (state.step < steps) & may_improve(state).any(), advance, start)
     return sharding.constrain(end.best, "everywhere"), sharding.constrain(~may_improve(end), "everywhere")
