@@ -23,7 +23,7 @@ def generate(
     prompts: Sequence[Tokens],
     steps: int,
     *,
-    sampling: Sampling = Sampling(),
+    sampling: Sampling = Sampling(),  # noqa: B008 (frozen)
     seed: int = 0,
     stop_tokens: Collection[int] = (),
     chunk: int = DEFAULT_CHUNK,
@@ -47,7 +47,8 @@ def generate(
         all(0 <= np.min(prompt) <= np.max(prompt) < model.vocab_size for prompt in prompts),
         f"a prompt has a token outside the vocabulary of {model.vocab_size}",
     )
-    check_size(len(prompts), (longest := max(map(len, prompts))) + steps)
+    longest = max(map(len, prompts))
+    check_size(len(prompts), longest + steps)
     total = longest + steps - 1
     limit = model.at_length(total).body.max_length or total
     require(

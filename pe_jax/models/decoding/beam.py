@@ -75,8 +75,8 @@ def translate(
         for steps in sorted({min(2 * width, limit), limit}):
             for batch, tokens in _batches(sources, left, min(width, limit)):
                 with precision.full(model):
-                    found = _search(model.at_length(steps), tokens, separator, search, steps, limit)
-                for n, row, is_final in zip(batch, *(x.tolist() for x in found), strict=False):
+                    best, are_final = _search(model.at_length(steps), tokens, separator, search, steps, limit)
+                for n, row, is_final in zip(batch, best.tolist(), are_final.tolist(), strict=False):
                     if is_final:
                         results[n] = row[1 : row.index(separator, 1)]
                 progress(len(results) / len(sources))
@@ -123,21 +123,18 @@ def _search(
     is_real = (sources >= 0).astype(jnp.int32)
     states, rows = model.encode(jnp.maximum(sources, 0), is_real), jnp.arange(count)
     memory = [
-        jnp.repeat(jnp.stack(jax.vmap(lambda b: b.source.keys_and_values(states))(own), 1), beams, 2)
-        for own in body.stacks
+        jnp.repeat(jnp.stack(jax.vmap(lambda b: b.source.keys_and_values(states))(stack), 1), beams, 2)
+        for stack in body.stacks
     ]
     ones, source = jnp.ones((count * beams, 1), jnp.int32), (None, jnp.repeat(is_real, beams, axis=0))
 
     def advance(state: _State) -> _State:
-        caches = [
-            cache._replace(source=(own[:, 0], own[:, 1]))
-            for cache, own in zip(state.caches, memory, strict=True)
-        ]
+        pairs = zip(state.caches, memory, strict=True)
+        caches = [cache._replace(source=(kv[:, 0], kv[:, 1])) for cache, kv in pairs]
         info = TokenInfo(state.step * ones, ones, consecutive=False, encoder_output=source)
         hidden, caches = body.run(state.tokens[:, :, state.step].reshape(-1, 1), info, caches)
-        totals = state.likelihoods[..., None] + jax.nn.log_softmax(model.logits(hidden)).reshape(
-            count, beams, -1
-        )
+        log_probabilities = jax.nn.log_softmax(model.logits(hidden)).reshape(count, beams, -1)
+        totals = state.likelihoods[..., None] + log_probabilities
 
         # An ending must be among the step's likeliest. Else a smoothed model's floor would let short ones win.
         flat = totals.reshape(count, -1)
@@ -150,19 +147,11 @@ def _search(
         likelihoods, chosen = jax.lax.top_k(totals.at[..., separator].set(-jnp.inf).reshape(count, -1), beams)
         parents, new = jnp.divmod(chosen, totals.shape[2])
         order = (beams * rows[:, None] + parents).ravel()
-        caches = [
-            jax.tree.map(lambda x: x[:, order] if x.ndim > 1 else x, own._replace(source=None))
-            for own in caches
-        ]
+        caches = [cache._replace(source=None) for cache in caches]
+        caches = jax.tree.map(lambda x: x[:, order] if x.ndim > 1 else x, caches)
         tokens = state.tokens[rows[:, None], parents].at[:, :, state.step + 1].set(new)
-        return _State(
-            state.step + 1,
-            caches,
-            tokens,
-            likelihoods,
-            best,
-            jnp.maximum(state.best_score, ended.max(axis=1)),
-        )
+        best_score = jnp.maximum(state.best_score, ended.max(axis=1))
+        return _State(state.step + 1, caches, tokens, likelihoods, best, best_score)
 
     def may_improve(state: _State) -> Bool[Array, "B"]:
         return (state.step < limit) & (search.score(state.likelihoods[:, 0], limit) > state.best_score)

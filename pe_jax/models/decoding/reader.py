@@ -41,11 +41,11 @@ class Reader:
         filled = self.filled + tokens.shape[1]
         require(filled <= self.capacity, f"the cache holds {self.capacity} tokens, and this makes {filled}")
         self.body.check_length(int(lengths.max()))
-        inputs = tokens.astype(np.int32), np.maximum(lengths - 1, 0), is_real.astype(np.int32)
-        x, facts = enter(self.body, *inputs)
+        positions = np.maximum(lengths - 1, 0)
+        x, token_arrays = enter(self.body, tokens.astype(np.int32), positions, is_real.astype(np.int32))
         layout = self.body.config, self.body.pattern, self.stages[0][1]
         for number, (arrays, _) in enumerate(self.stages):
-            x, self.caches[number] = run_stage(layout, arrays, self.caches[number], x, facts, number)
+            x, self.caches[number] = run_stage(layout, arrays, self.caches[number], x, token_arrays, number)
         self.filled, self.lengths, self.has_ended = filled, lengths[:, -1], has_ended[:, -1]
         return _leave(self.body.norm, x)
 
@@ -57,7 +57,8 @@ def read_texts(model: LanguageModel, texts: list[Tokens], room: int, chunk: int)
     """
     longest = max(map(len, texts))
     chunks = -(-longest // chunk)
-    width, batch = longest + -longest % chunks, len(texts) + -len(texts) % sharding.ways(*BATCH)
+    width = longest + -longest % chunks
+    batch = len(texts) + -len(texts) % sharding.ways(*BATCH)
     padded = np.full((batch, width), -1, np.int32)
     for row, text in enumerate(texts):
         padded[row, width - len(text) :] = text
@@ -83,11 +84,12 @@ def enter(body: Transformer, tokens: Array, positions: Array, segment_ids: Array
 
 @jax.jit(static_argnums=0, donate_argnums=2)
 def run_stage(
-    layout: tuple, arrays: list[Array], caches: list[LayerCache], x: Hidden, facts: dict, number: int
+    layout: tuple, arrays: list[Array], caches: list[LayerCache], x: Hidden, token_arrays: dict, number: int
 ) -> tuple[Hidden, list[LayerCache]]:
     """Runs one stage's layers. Its weights come flattened, since flattening them would outlast a small layer."""
     config, pattern, structure = layout
-    stacks, info = jax.tree.unflatten(structure, arrays), TokenInfo(**facts, consecutive=False)
+    stacks = jax.tree.unflatten(structure, arrays)
+    info = TokenInfo(**token_arrays, consecutive=False)
     return run_stacks(config, pattern, stacks, x, info, caches, first=number * len(arrays[0]))
 
 

@@ -47,7 +47,8 @@ def continue_rows(
     numbers = np.pad(np.array([row.number for row in rows], np.int32), spare_rows)
     steps_done = np.pad(np.array([row.steps_done for row in rows], np.int32), spare_rows)
 
-    is_open, outgrown = np.arange(len(hidden)) < len(rows), []
+    is_open = np.arange(len(hidden)) < len(rows)
+    outgrown = []
     for step in range(steps):
         following = np.asarray(next_tokens(model, hidden, sampling, seed, steps_done + step, numbers))
         chosen = per_token.ids(following[:, 0])
