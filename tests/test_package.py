@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +57,10 @@ def test_imports_point_down():
         if not layer.startswith("_"):
             above = LAYERS[: LAYERS.index(layer)] if layer in LAYERS else LAYERS
             assert not [name for name in imported if name.split(".")[1] in above], module
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graphlib.TopologicalSorter(imports()).prepare()
 
 
 def test_the_library_needs_none_of_the_trainers_packages():

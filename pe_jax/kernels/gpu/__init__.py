@@ -64,6 +64,7 @@ def attend(options: Options, operands: Operands) -> Result:
     from pe_jax.kernels.gpu import sm80, sm90  # Pallas is slow to load, and an old one lacks what these need
     from pe_jax.kernels.gpu.common import flash
 
+    operands = pre_pass(options, operands)
     card, interpret = cards.current(), _interprets(options)
     capability = cards.imitated() or (card.capability if card else cards.HOPPER)
     if capability == cards.HOPPER:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from pe_jax.kernels import gpu, hooks, residuals
+from pe_jax.kernels import hooks, residuals
 from pe_jax.kernels.call import Operands, Options, Result
 from pe_jax.kernels.gpu.common import lags, pairwise, slopes
 from pe_jax.kernels.gpu.common.backward import backward
@@ -16,9 +16,9 @@ from pe_jax.kernels.gpu.common.tiles import Inputs, Plan
 
 
 def attend(pipeline: Pipeline, options: Options, operands: Operands) -> Result:
-    """The `query` and `key` hooks in XLA, and everything else in the kernels."""
+    """Attention in the kernels, on operands to which the `query` and `key` hooks have been applied."""
     length, value_width = operands.q.shape[1], operands.v.shape[3]
-    operands = hooks.pad(gpu.pre_pass(options, operands), PADDING, PADDING)
+    operands = hooks.pad(operands, PADDING, PADDING)
     q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[3] % 64)]) for x in operands[:3])
 
     hook, terms, reach = None, Terms([], [], []), lags.horizon(options)
