@@ -28,17 +28,12 @@ class FIRE(Encoding):
     hidden: int = 32
     threshold: float = 512.0
 
+    shift_invariant = False
+    causal_only = True
+
     def __post_init__(self) -> None:
         require_at_most("fire", self, hidden=2**10)
         require(self.hidden > 0 and self.threshold > 0, f"the options of {self} must be positive")
-
-    @property
-    def shift_invariant(self) -> bool:
-        return False
-
-    @property
-    def causal_only(self) -> bool:
-        return True
 
     def init(
         self, key: PRNGKeyArray, *, num_heads: int, head_dim: int, model_dim: int | None = None

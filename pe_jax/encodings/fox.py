@@ -20,9 +20,7 @@ class FoX(Encoding):
     choice: they spread the heads' memories from 4 tokens to 256.
     """
 
-    @property
-    def causal_only(self) -> bool:
-        return True
+    causal_only = True
 
     def init(
         self, key: PRNGKeyArray, *, num_heads: int, head_dim: int, model_dim: int | None = None

@@ -65,9 +65,7 @@ class _GrowingRoPE(RoPE):
 
     stop: int = 0
 
-    @property
-    def shift_invariant(self) -> bool:
-        return False
+    shift_invariant = False
 
     @property
     def max_length(self) -> int:

@@ -26,15 +26,13 @@ class Learned(Encoding):
 
     length: int | None = None
 
+    shift_invariant = False
+
     def __post_init__(self) -> None:
         require_at_most("learned", self, length=LONGEST)
         require(
             self.length is None or self.length > 0, f"Learned's length must be positive, not {self.length}"
         )
-
-    @property
-    def shift_invariant(self) -> bool:
-        return False
 
     @property
     def max_length(self) -> int | None:

@@ -46,12 +46,10 @@ class SwanScale(Encoding):
 
     base: float = 1024.0
 
+    shift_invariant = False
+
     def __post_init__(self) -> None:
         require(self.base > 1, f"swan.base must be over 1, not {self.base}")
-
-    @property
-    def shift_invariant(self) -> bool:
-        return False
 
     def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
         return q * (jnp.log(self.base + positions.astype(jnp.float32)) / math.log(self.base))[:, None]
@@ -69,13 +67,11 @@ class Llama4Scale(Encoding):
     factor: float = 0.1
     original_length: int = 8192
 
+    shift_invariant = False
+
     def __post_init__(self) -> None:
         require_at_most("llama4", self, original_length=2**30)
         require_positive("llama4", self, "factor", "original_length")
-
-    @property
-    def shift_invariant(self) -> bool:
-        return False
 
     def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
         whole = (positions + 1) // self.original_length

@@ -38,6 +38,8 @@ class PeNorm(Encoding):
     length: int | None = None
     epsilon: float = 1e-5
 
+    shift_invariant = False
+
     def __post_init__(self) -> None:
         require_at_most("penorm", self, length=LONGEST)
         others = "tag", "value", "prepare", "query", "key", "lag_bias", "score"
@@ -48,10 +50,6 @@ class PeNorm(Encoding):
         require_choice("penorm.form", self.form, FORMS)
         require_positive("penorm", self, "length", "epsilon")
         check_length(self.of, self.length or 0)
-
-    @property
-    def shift_invariant(self) -> bool:
-        return False
 
     @property
     def max_length(self) -> int | None:

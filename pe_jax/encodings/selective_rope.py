@@ -34,17 +34,12 @@ class SelectiveRoPE(Encoding):
     rank: int = 32
     conv: int = 4
 
+    causal_only = True
+    reads_coordinates = False
+
     def __post_init__(self) -> None:
         require_positive("selective_rope", self, "base", "rank", "conv")
         require_at_most("selective_rope", self, rank=2**12, conv=2**6)
-
-    @property
-    def causal_only(self) -> bool:
-        return True
-
-    @property
-    def reads_coordinates(self) -> bool:
-        return False
 
     def init(
         self, key: PRNGKeyArray, *, num_heads: int, head_dim: int, model_dim: int | None = None

@@ -25,13 +25,11 @@ class Sinusoidal(Encoding):
     layout: str = "interleaved"
     scale_input: bool = True
 
+    shift_invariant = False
+
     def __post_init__(self) -> None:
         require(self.base > 0, f"Sinusoidal's base must be positive, not {self.base}")
         require_choice("layout", self.layout, ("interleaved", "half"))
-
-    @property
-    def shift_invariant(self) -> bool:
-        return False
 
     def input(self, params: Params, x: Array, positions: Array) -> Array:
         width = x.shape[-1]

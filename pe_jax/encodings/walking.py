@@ -32,9 +32,7 @@ class Tile(NamedTuple):
 class Walking(Encoding):
     """Each query walks back through the blocks of keys, nearest first, with a state. These hooks see one head."""
 
-    @property
-    def causal_only(self) -> bool:
-        return True
+    causal_only = True
 
     @property
     def normalizes(self) -> bool:

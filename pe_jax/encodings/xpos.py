@@ -34,19 +34,14 @@ class XPos(Encoding):
     scale_base: int = 512
     centre: int = dataclasses.field(default=0, kw_only=True, metadata=BY_LENGTH)
 
+    fits_float16 = False
+    causal_only = True
+
     def __post_init__(self) -> None:
         require_at_most("xpos", self, scale_base=LONGEST)
         require(self.base > 0 and self.scale_base > 0, f"the options of {self} must be positive")
         reach = _REACH * self.scale_base
         require(0 <= self.centre <= reach, f"XPos's centre must be from 0 to {reach}, not {self.centre}")
-
-    @property
-    def fits_float16(self) -> bool:
-        return False
-
-    @property
-    def causal_only(self) -> bool:
-        return True
 
     @property
     def max_length(self) -> int:

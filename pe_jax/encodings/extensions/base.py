@@ -20,6 +20,9 @@ class Extension(Composite):
 
     of: Encoding = RoPE()  # noqa: RUF009 (it is frozen)
 
+    shift_invariant = False
+    causal_only = True
+
     def __post_init__(self) -> None:
         require(
             isinstance(self.of, Encoding) and self.of.shift_invariant,
@@ -39,14 +42,6 @@ class Extension(Composite):
     @property
     def parts(self) -> tuple[Encoding, ...]:  # type: ignore[override]
         return (self.of,)
-
-    @property
-    def shift_invariant(self) -> bool:
-        return False
-
-    @property
-    def causal_only(self) -> bool:
-        return True
 
     def mapped(self, change: Callable[[Encoding], Encoding]) -> Self:
         return dataclasses.replace(self, of=change(self.of))
