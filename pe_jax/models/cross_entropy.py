@@ -170,22 +170,24 @@ class _Chunks:
     """Cuts the tokens that each device holds into equal chunks, so that no token changes its device."""
 
     def __init__(self, options: Options, head: Head, targets: Int[Array, "B T"]) -> None:
-        self.shape = batch, length = targets.shape
-        self.shards = math.gcd(batch, sharding.ways(*BATCH)), math.gcd(length, sharding.ways(CONTEXT))
-        self.tokens = targets.size // math.prod(self.shards)  # on one device
+        ways = sharding.ways(*BATCH), sharding.ways(CONTEXT)
+        self.shards = tuple(1 if size % n else n for size, n in zip(targets.shape, ways, strict=True))
+        self.shard_shape = tuple(size // n for size, n in zip(targets.shape, self.shards, strict=True))
+        self.tokens = math.prod(self.shard_shape)  # on one device
         rows = len(head.table) / sharding.ways(TENSOR)
-        needed = math.ceil(self.tokens * rows / options.logits_at_once)
-        self.count = min(1 << (needed - 1).bit_length(), self.tokens)
+        needed = min(math.ceil(self.tokens * rows / options.logits_at_once), self.tokens)
+        self.count = 1 << max(needed - 1, 0).bit_length()
+        self.size = math.ceil(self.tokens / self.count)
 
     def split(self, x: Array) -> Array:
         """[B, T, ...] -> [chunks, shards of the batch, shards of the length, tokens, ...], padded with zeros."""
-        (batch, _), (b, c), rest = self.shape, self.shards, x.shape[2:]
-        x = x.reshape(b, batch // b, c, -1, *rest).swapaxes(1, 2).reshape(b, c, self.tokens, *rest)
+        (b, c), (batch, length), rest = self.shards, self.shard_shape, x.shape[2:]
+        x = x.reshape(b, batch, c, length, *rest).swapaxes(1, 2).reshape(b, c, self.tokens, *rest)
         x = jnp.pad(x, [(0, 0), (0, 0), (0, -self.tokens % self.count), *[(0, 0)] * len(rest)])
-        return jnp.moveaxis(x.reshape(b, c, self.count, -1, *rest), 2, 0)
+        return jnp.moveaxis(x.reshape(b, c, self.count, self.size, *rest), 2, 0)
 
     def join(self, x: Array) -> Array:
         """The inverse of `split`."""
-        (batch, length), (b, c), rest = self.shape, self.shards, x.shape[4:]
-        x = jnp.moveaxis(x, 0, 2).reshape(b, c, -1, *rest)[:, :, : self.tokens]
-        return x.reshape(b, c, batch // b, -1, *rest).swapaxes(1, 2).reshape(batch, length, *rest)
+        (b, c), (batch, length), rest = self.shards, self.shard_shape, x.shape[4:]
+        x = jnp.moveaxis(x, 0, 2).reshape(b, c, self.count * self.size, *rest)[:, :, : self.tokens]
+        return x.reshape(b, c, batch, length, *rest).swapaxes(1, 2).reshape(b * batch, c * length, *rest)

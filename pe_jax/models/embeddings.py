@@ -21,7 +21,7 @@ def token_table(
     return table(config, -(-vocab_size // 128) * 128, key, width)
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def look_up(table: Float[Array, "rows width"], ids: Int[Array, "B T"]) -> Float[Array, "B T width"]:
     """The rows of a token table. Their gradient is summed in float32, whatever the table's dtype.
 
@@ -30,19 +30,14 @@ def look_up(table: Float[Array, "rows width"], ids: Int[Array, "B T"]) -> Float[
     return sharding.constrain(table, "vocabulary").at[ids].get(mode="fill")
 
 
-def _forward(table: Array, ids: Array) -> tuple[Array, tuple[Array, Array]]:
-    return look_up(table, ids), (table, ids)
-
-
-def _backward(saved: tuple[Array, Array], d_rows: Array) -> tuple[Array, None]:
-    """Each device gets the columns that it stores, of every token: that is far less to send than a whole table."""
-    table, ids = saved
-    d_rows = jax.lax.optimization_barrier(
-        d_rows
-    )  # so that the new layout does not spread into the first layer
-    d_rows = sharding.constrain(d_rows, "columns").astype(jnp.float32)
-    d_table = jnp.zeros(table.shape, jnp.float32).at[ids].add(d_rows, mode="drop")
-    return sharding.constrain(d_table, "embed").astype(table.dtype), None
-
-
-look_up.defvjp(_forward, _backward)
+@look_up.defjvp
+def _look_up_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The gradient runs this backwards. Each device then gets the columns that it stores, of every token, which is
+    far less to send than a whole table.
+    """
+    (table, ids), (d_table, _) = primals, tangents
+    d_table = sharding.constrain(d_table.astype(jnp.float32), "embed")
+    d_rows = d_table.at[ids].get(mode="fill", fill_value=0).astype(table.dtype)
+    d_rows = sharding.constrain(d_rows, "columns")
+    # The barrier keeps that layout from spreading into the first layer.
+    return look_up(table, ids), jax.lax.optimization_barrier(d_rows)

@@ -56,7 +56,8 @@ class Attention(attention.Attention):
             is_special = (jnp.minimum(*info.neighbours) == 0)[..., None, None]
             q, k = jnp.where(is_special, 0, q), jnp.where(is_special, 0, k)
         q, k, v = map(_join, semantic, (q, k, v))
-        return Layer(x, q * 2**0.5, k, v, info.positions)  # for the scale of one stream's head
+        q = q * 2**0.5  # for the scale of one stream's head
+        return Layer(x, q, k, v, info.positions, segment_ids=info.segment_ids)
 
     def prepare(self, kind: LayerKind, layer: Layer, info: TokenInfo, carry: Any) -> Prepared:
         if not self.options.special_terms:

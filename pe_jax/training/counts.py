@@ -57,7 +57,9 @@ def collectives(program: str) -> list[dict[str, Any]]:
 
 
 def _identity(collective: Instruction) -> tuple[str | None, ...]:
-    """The TPU compiler cuts one collective into several steps, which share a channel."""
+    """The TPU compiler cuts one collective into several steps, which share a channel. A start is never cut."""
+    if collective.opcode.endswith("-start"):
+        return (collective.name,)
     channel = collective.find(r"channel_id=(\d+)")
     return (channel, collective.find(r'op_name="([^"]*)"')) if channel else (collective.name,)
 

@@ -203,4 +203,7 @@ def _check_mesh(config: Config) -> None:
         ("model.width", model.width, (FSDP,)),
     ]:
         ways, names = sharding.ways(*axes), " x ".join(f"mesh.{axis}" for axis in axes)
-        require(size % ways == 0, f"{what} is {size}, which {names} = {ways} does not divide")
+        origin = ". mesh.overflow gives that axis the devices that the batch cannot spread over" * (
+            config.mesh.overflow in axes
+        )
+        require(size % ways == 0, f"{what} is {size}, which {names} = {ways} does not divide{origin}")

@@ -95,3 +95,10 @@ def test_a_users_score_gets_the_kernels_shortcuts_if_it_reads_only_lags(name, ha
             lambda: assembly.transformer(config, 2, 4, jax.random.key(0))(tokens, segment_ids=tokens)
         )
     assert [choice.options.consecutive for choice in choices] == [has_shortcuts]
+
+
+def test_with_dense_attention_the_states_have_forward_derivatives():
+    config = ModelConfig(layers=1, width=8, heads=2, dtype="bfloat16", attention="reference")
+    body = jax.eval_shape(lambda: assembly.transformer(config, 2, 4, jax.random.key(0)))
+    tangent = jax.jit(lambda body: jax.jvp(lambda body: body(np.ones((1, 4), np.int32)), [body], [body])[1])
+    assert tangent.lower(body).out_info.shape == (1, 4, 8)

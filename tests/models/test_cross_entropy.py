@@ -60,3 +60,11 @@ def test_both_passes_take_three_products_in_the_models_dtype():
     equations = jaxprs.equations(gradient, *inputs(jnp.bfloat16))
     products = [equation for equation, _ in equations if equation.primitive.name == "dot_general"]
     assert [[x.aval.dtype.name for x in product.invars] for product in products] == [["bfloat16"] * 2] * 3
+
+
+def test_no_targets_have_no_losses():
+    head, hidden, targets, _ = inputs()
+    assert cross_entropy.losses(Options(VOCAB, None, 0.0, 1), head, hidden[:, :0], targets[:, :0]).shape == (
+        3,
+        0,
+    )

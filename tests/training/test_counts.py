@@ -48,6 +48,12 @@ def test_collectives_traffic_and_kernels_are_counted_for_each_turn_of_a_loop():
     )
 
 
+def test_collectives_that_share_a_channel_and_a_name_each_count():
+    permute = 'f32[4] collective-permute-start(%x), channel_id=1, metadata={op_name="ring"}'
+    program = f"ENTRY %main (x: f32[4]) -> f32[4] {{\n  %x = f32[4] parameter(0)\n  %a = {permute}\n  %b = {permute}"
+    assert counts.count(program, 2).bytes_sent == 2 * 16
+
+
 def test_a_scans_products_are_counted_for_each_layer():
     def layers(x, stack):
         return lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel), None), x, stack)[0]

@@ -73,8 +73,7 @@ def absent(name: str, count: int = 1) -> list[Any]:
         )
     except (NotImplementedError, RuntimeError) as error:
         raise UserError(
-            f"compiling for an {card.kinds[0]} needs jax's CUDA plug-in: pip install '.[cuda]', "
-            "and set JAX_PLATFORMS=cpu on a machine without a card"
+            f"compiling for an {card.kinds[0]} needs jax's CUDA plug-in: pip install '.[cuda]' on Python 3.12"
         ) from error
     _compiled_for.add(card.capability)
     _lower_for_the_current_card()

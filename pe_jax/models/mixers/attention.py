@@ -85,11 +85,10 @@ class Attention(Mixer):
         prepared = self.prepare(kind, layer, info, carry)
         encoding = in_attention(kind.encoding)
         # Kernels have shortcuts for calls without positions.
-        is_packed = info.segment_ids is not None
-        needs_positions = not info.consecutive or not indices.will_do(
-            kind.encoding, params, prepared, layer, is_packed
+        indices_will_do = info.consecutive and indices.will_do(
+            kind.encoding, params, prepared, layer, self.config.causal
         )
-        positions = info.positions if needs_positions else None
+        positions = None if indices_will_do else info.positions
         segment_ids = info.segments(kind.chunk)
         attend = functools.partial(
             attention,
