@@ -18,8 +18,10 @@ from pe_jax.models import sharding, weights
 from pe_jax.models.sharding import MeshConfig
 from pe_jax.training import counts, hlo
 from pe_jax.training.step import Program
+from tests import jaxprs
 from tests.encodings import axial
 from tests.kernels import mixes
+from tests.training.test_gradients import narrow_sums
 
 pytestmark = pytest.mark.skipif(jax.device_count() != 8, reason="needs JAX_NUM_CPU_DEVICES=8")
 
@@ -210,3 +212,11 @@ def test_the_parts_of_a_batch_share_one_gather_of_the_weights():
         )
 
     assert gathered(4) == gathered(1) > 0
+
+
+def test_the_ring_sums_its_gradients_in_float32():
+    run = program(sharding.make_mesh(MESHES["context"]), "model.dtype=bfloat16", "model.encoding=pope+fox")
+    with jax.set_mesh(run.mesh):
+        equations = jaxprs.equations(run._gradients, run.state.weights, run.batch, jax.random.key(0))
+    assert any(equation.primitive.name == "ppermute" for equation, _ in equations)
+    assert list(narrow_sums(equations)) == []
