@@ -1,15 +1,12 @@
 """Generation as text: decoding the new tokens, and stopping at a string."""
 
-import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pe_jax.data.tokenizers import Tokens
 from pe_jax.errors import require
-from pe_jax.evaluation import packing
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.models import generation, precision
-from pe_jax.models.language import LanguageModel
 
 _PROMPTS_AT_ONCE = 8
 _PROMPT_TOKENS_AT_ONCE = 2**14
@@ -21,14 +18,11 @@ class Completion(NamedTuple):
     tokens: list[int]
 
 
-def batches(model: LanguageModel, prompts: Sequence[Tokens], steps: int) -> Iterator[list[int]]:
-    """The prompts' indices, longest first. Those of a batch have one encoding, as fixed for their own lengths."""
-    groups = collections.defaultdict(list)
-    for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
-        groups[packing.encodings_at(model, len(prompts[index]) + steps - 1)].append(index)
-    for members in groups.values():
-        size = min(max(_PROMPT_TOKENS_AT_ONCE // len(prompts[members[0]]), 1), _PROMPTS_AT_ONCE)
-        yield from (members[first : first + size] for first in range(0, len(members), size))
+def batches(prompts: Sequence[Tokens]) -> Iterator[list[int]]:
+    """The prompts' indices, longest first."""
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    size = min(max(_PROMPT_TOKENS_AT_ONCE // len(prompts[order[0]]), 1), _PROMPTS_AT_ONCE)
+    return (order[first : first + size] for first in range(0, len(order), size))
 
 
 def complete(

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pe_jax.data.tokenizers import Tokens
-from pe_jax.encodings.base import Encoding
 from pe_jax.errors import require
 from pe_jax.evaluation.base import Progress, no_progress
 from pe_jax.kernels.sharded import BATCH
@@ -50,14 +49,9 @@ def states(
             progress((done := done + int(np.count_nonzero(segment_ids))) / total)
 
 
-def encodings_at(model: Model, length: int) -> tuple[Encoding, ...]:
-    """The model's encodings as fixed for a length. Sequences can share a batch when these are equal."""
-    return tuple(kind.encoding.at_length(length) for kind in model.body.pattern)
-
-
 def _shape(model: Model, length: int) -> tuple[object, int]:
     """What sequences must share to be in one batch: the encodings as fixed for them, and the row's width."""
-    encodings = encodings_at(model, length)
+    encodings = tuple(kind.encoding.at_length(length) for kind in model.body.pattern)
     limit = min(filter(None, (encoding.max_length for encoding in encodings)), default=2**31)
     require(length <= limit, f"an input has {length} tokens, and the model's encoding holds only {limit}")
     # Widths are few, as each is compiled. The longer the rows, the more that padding would cost.

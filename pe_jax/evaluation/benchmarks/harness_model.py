@@ -81,7 +81,7 @@ class HarnessModel(_LM):
 
         texts: dict[int, str] = {}
         for (steps, stop, sampling), members in groups.items():
-            for places in batches(self.subject.model, [prompts[index] for index in members], steps):
+            for places in batches([prompts[index] for index in members]):
                 batch = [members[place] for place in places]
                 starts = [prompts[index] for index in batch]
                 seed = int(self._seeds.integers(2**31))

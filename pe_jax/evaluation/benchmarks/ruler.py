@@ -42,7 +42,7 @@ def evaluate(
     done = base.split_progress(progress, [length for _, length in cells])
     for ((task, length), (items, steps)), report in zip(cells.items(), done, strict=True):
         prompts, scores = loaded.documents([item.prompt for item in items]), list[float]()
-        for batch in completion.batches(loaded.model, prompts, steps):
+        for batch in completion.batches(prompts):
             outputs = completion.complete(loaded, [prompts[n] for n in batch], steps)
             scores += [100 * items[n].score(output.text) for n, output in zip(batch, outputs, strict=True)]
             report(len(scores) / len(items))
