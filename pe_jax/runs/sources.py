@@ -40,6 +40,7 @@ class ModelSource(abc.ABC):
     name: str
     train_length: int
     stop_tokens: tuple[int, ...] = ()  # that end a generation, in place of the separator
+    stored: run.Run | None = None  # the run that its weights come from
     folder: epath.Path | None = None  # of a run
     code_files: Sequence[str] = ()  # that making the model would import
     variant: str | None = None  # what was changed after training, such as a scaling
@@ -50,12 +51,12 @@ class ModelSource(abc.ABC):
     @property
     def step(self) -> int | None:
         """Of the weights that were last loaded, after any fall-back. Before that, of a run's newest checkpoint."""
-        return None
+        return None if self.stored is None else self.stored.step
 
     @property
     def checksum(self) -> int | None:
         """Of a run's weights at that step."""
-        return None
+        return None if self.stored is None else self.stored.checksum
 
     @property
     def results(self) -> epath.Path | None:
@@ -64,7 +65,7 @@ class ModelSource(abc.ABC):
 
     def is_stored(self) -> bool:
         """Whether its folder still has the weights of `step`."""
-        return True
+        return self.stored is None or self.stored.is_stored()
 
     def name_to_start_from(self) -> str:
         """Its name, for `init_from`. It raises if that would give a new run other weights than these."""
@@ -133,28 +134,19 @@ class ModelSource(abc.ABC):
 
 
 class _Trained(ModelSource):
+    stored: run.Run
+
     def __init__(
         self, folder: epath.Path, trust_code: bool, parser: str | None, objects: Sequence[str] = ()
     ) -> None:
-        self._run, self._parser = run.Run(folder, trust_code=trust_code, given=objects), parser
+        self.stored, self._parser = run.Run(folder, trust_code=trust_code, given=objects), parser
         self.name, self.folder = os.fspath(folder), folder
-        self.train_length = self._run.config.train.length_at(self._run.step)
-        self.code_files, self.seed = self._run.config.code_files, self._run.config.seed
-        self.syntax, self.diverged_at = self._run.manifest["data"]["syntax"], self._run.diverged_at
-
-    @property
-    def step(self) -> int | None:
-        return self._run.step
-
-    @property
-    def checksum(self) -> int | None:
-        return self._run.checksum
-
-    def is_stored(self) -> bool:
-        return self._run.is_stored()
+        self.train_length = self.stored.config.train.length_at(self.stored.step)
+        self.code_files, self.seed = self.stored.config.code_files, self.stored.config.seed
+        self.syntax, self.diverged_at = self.stored.manifest["data"]["syntax"], self.stored.diverged_at
 
     def name_to_start_from(self) -> str:
-        newest = run.Run(self._run.folder)
+        newest = run.Run(self.stored.folder)
         require(
             (newest.step, newest.checksum) == (self.step, self.checksum),
             f"{self.name} has been trained since it was opened at step {self.step}: open it again",
@@ -162,24 +154,24 @@ class _Trained(ModelSource):
         return self.name
 
     def tokenizer(self) -> Tokenizer:
-        return self._run.tokenizer()
+        return self.stored.tokenizer()
 
     def abstract_model(self) -> LanguageModel:
-        return self._run.abstract_model()
+        return self.stored.abstract_model()
 
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
-        model, steps = self._run.model(mesh), self._run.config.train.steps
-        self.train_length = self._run.config.train.length_at(self.step)  # which may be another step now
+        model, steps = self.stored.model(mesh), self.stored.config.train.steps
+        self.train_length = self.stored.config.train.length_at(self.step)  # which may be another step now
         if self.step != steps:
             state = "is unfinished" if self.diverged_at is None else f"diverged at step {self.diverged_at}"
             log.warning("%s %s: these are its weights at step %s of %d.", self.name, state, self.step, steps)
         return model
 
     def task(self) -> Task:
-        return self._run.task(lambda: self._dataset)
+        return self.stored.task(lambda: self._dataset)
 
     def origin(self) -> str | None:
-        name, seen = self._run.config.data.tokenizer, set()
+        name, seen = self.stored.config.data.tokenizer, set()
         with contextlib.suppress(UserError, OSError):  # what it came from may be gone
             while name not in seen and run.is_run(storage.path(name)):
                 seen.add(name)
@@ -200,13 +192,13 @@ class _Trained(ModelSource):
         return self._dataset.splits[split]
 
     def trained_on(self, but: str | None = None) -> list[Fingerprints]:
-        own = None if but == self._run.manifest["data"]["hash"] else self._trained_fingerprints()
+        own = None if but == self.stored.manifest["data"]["hash"] else self._trained_fingerprints()
         return [each for each in (own, self._inherited()) if each is not None]
 
     def parsed(self, path: str | None, split: str = "validation") -> Split:
         if self._is_own(path):
             return self.held_out(None, split).joined()
-        tagger, field = self.tagger(), self._run.config.data.text_field
+        tagger, field = self.tagger(), self.stored.config.data.text_field
         config = prepare.DataConfig(
             path, text_field=field, parser=tagger.parser.name if tagger.parser else None, tags=tagger.form
         )
@@ -219,57 +211,57 @@ class _Trained(ModelSource):
         return found.held_out(split).unseen(self.trained_on(), str(path), self.name).joined()
 
     def tagger(self) -> tagging.Tagger:
-        parser = self._run.parser(self._parser)
-        return _tagger(self.tokenizer(), parser, self._run.config.data.tags)
+        parser = self.stored.parser(self._parser)
+        return _tagger(self.tokenizer(), parser, self.stored.config.data.tags)
 
     @functools.cached_property
     def _dataset(self) -> Dataset:
-        found, inherited = self._run.dataset().without_copies(), self._inherited()
-        return found if inherited is None else found.after(inherited, str(self._run.config.init_from))
+        found, inherited = self.stored.dataset().without_copies(), self._inherited()
+        return found if inherited is None else found.after(inherited, str(self.stored.config.init_from))
 
     def _is_own(self, path: str | None) -> bool:
         """Whether `path` is the run's corpus, and still gives the data that the run had."""
-        config, known = self._run.config, self._run.manifest["data"]
+        config, known = self.stored.config, self.stored.manifest["data"]
         if path is None or not isinstance(config.data.path, str):
             return path is None
         ours, theirs = (storage.resolved(storage.path(each)) for each in (config.data.path, path))
         if ours == theirs and not parsers.can_run_code(config.data.parser):
             with contextlib.suppress(UserError, OSError):
-                return self._run.task().dataset.hash == known["hash"]
+                return self.stored.task().dataset.hash == known["hash"]
         return False
 
     def _trained_fingerprints(self) -> Fingerprints | None:
         """A run keeps only a summary of a large corpus's, and one of release 1 keeps none. Its data has them all."""
-        path = self._run.folder / dataset.TRAINED
+        path = self.stored.folder / dataset.TRAINED
         kept = Fingerprints.read(path) if path.exists() else None
         if kept is not None and kept.is_complete:
             return kept
         try:
-            return self._run.dataset().splits["train"].fingerprints()
+            return self.stored.dataset().splits["train"].fingerprints()
         except UserError:
             _warn_of_lost_data(self.name, kept)
             return kept
 
     def _inherited(self) -> Fingerprints | None:
-        path = self._run.folder / dataset.INHERITED
+        path = self.stored.folder / dataset.INHERITED
         if not path.exists():
-            return None if (self._run.folder / dataset.TRAINED).exists() else self._parents_fingerprints()
+            return None if (self.stored.folder / dataset.TRAINED).exists() else self._parents_fingerprints()
         kept = Fingerprints.read(path)
         if kept.is_complete:
             return kept
         parents = self._parents_fingerprints()
         if parents is not None and len(parents) == len(kept):
             return parents
-        _warn_of_lost_data(str(self._run.config.init_from), kept)
+        _warn_of_lost_data(str(self.stored.config.init_from), kept)
         return kept
 
     def _parents_fingerprints(self) -> Fingerprints | None:
-        folder, parent = self._run.folder, self._run.config.init_from
+        folder, parent = self.stored.folder, self.stored.config.init_from
         if parent is None or public.is_public(parent):
             return None
         if not run.is_run(path := storage.path(parent)) or storage.resolved(path) == storage.resolved(folder):
             return None
-        found = _Trained(path, False, None).trained_on(but=self._run.manifest["data"]["hash"])
+        found = _Trained(path, False, None).trained_on(but=self.stored.manifest["data"]["hash"])
         return Fingerprints.joined(found) if found else None
 
 
@@ -317,25 +309,15 @@ class Wrapper(ModelSource):
     """Another source's model. Any `variant` names what was changed."""
 
     def __init__(self, source: ModelSource, variant: str | None) -> None:
-        self._source, self.folder, self.diverged_at = source, source.folder, source.diverged_at
+        self._source, self.stored = source, source.stored
+        self.folder, self.diverged_at = source.folder, source.diverged_at
         self.train_length, self.stop_tokens, self.seed = source.train_length, source.stop_tokens, source.seed
         self.name = f"{source.name} + {variant}" if variant else source.name
         self.variant = " + ".join(filter(None, [source.variant, variant])) or None
 
     @property
-    def step(self) -> int | None:
-        return self._source.step
-
-    @property
-    def checksum(self) -> int | None:
-        return self._source.checksum
-
-    @property
     def results(self) -> epath.Path | None:
         return self._source.results
-
-    def is_stored(self) -> bool:
-        return self._source.is_stored()
 
     def name_to_start_from(self) -> str:
         raise UserError(f"a run cannot start from {self.name}: give its settings the change instead")
@@ -456,7 +438,7 @@ def find(
 def pinned(name: str, objects: Sequence[str]) -> ModelSource:
     """A run that this process has just trained. Its weights are these, whenever they come to be read."""
     source = _Trained(storage.path(name), True, None, objects)
-    source._run.pin()
+    source.stored.pin()
     return source
 
 
