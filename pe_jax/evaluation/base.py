@@ -104,6 +104,7 @@ class Evaluation(Options):
     """A subclass declares each option as a field, with the helpers in `options`. It has a `view`, and gives `jobs`."""
 
     view: ClassVar[View]
+    model_kind: ClassVar[type[Model]] = language.LanguageModel  # that each run must be
     takes_runs: ClassVar[bool | None] = True  # None if they may be left out
     default_scoring: ClassVar[tuple[str, ...]] = ()  # of a decoder that reads tags
     config_keys: ClassVar[tuple[str, ...]] = ()  # of a config's `eval` section, which `in_training` is given
@@ -125,8 +126,8 @@ class Evaluation(Options):
         )
 
     def plan(self, runs: Runs) -> Iterable[Job]:
-        """The jobs for these runs. By default each must be a language model."""
-        return self.jobs(runs.models(language.LanguageModel))
+        """The jobs for these runs."""
+        return self.jobs(runs.models(self.model_kind))
 
     def jobs(self, models: Sequence[ModelSource]) -> Iterable[Job]:
         """A job for each model. Whatever would make one fail is raised here, before any weights are loaded."""

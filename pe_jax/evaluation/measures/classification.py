@@ -141,6 +141,7 @@ def plot(rows: Rows) -> Figure:
 
 
 class Classification(base.ScaledModelEvaluation):
+    model_kind = classifier.Classifier
     config_keys = ("context",)
 
     context: int | None = options.count(
@@ -153,9 +154,6 @@ class Classification(base.ScaledModelEvaluation):
         plot,
         Summary(("split", "metric"), (Metric("score"),)),
     )
-
-    def plan(self, runs: base.Runs) -> Iterator[Job]:
-        return self.jobs(runs.models(classifier.Classifier))
 
     def jobs(self, models: Sequence[ModelSource]) -> Iterator[Job]:
         for source in models:

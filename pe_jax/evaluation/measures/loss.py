@@ -49,14 +49,13 @@ def _measures(task: Bound, model: Any, batch: dict[str, Any]) -> Any:
 
 
 class Loss(base.ScaledModelEvaluation):
+    model_kind = token_classifier.TokenClassifier
+
     view = View(
         {"run": "", "split": "", "length": ",", "metric": "", "score": ".4f", "examples": ","},
         classification.plot,
         Summary(("split", "metric"), (Metric("score"),), title="Held-out examples"),
     )
-
-    def plan(self, runs: base.Runs) -> Iterator[Job]:
-        return self.jobs(runs.models(token_classifier.TokenClassifier))
 
     def jobs(self, models: Sequence[ModelSource]) -> Iterator[Job]:
         for source in models:

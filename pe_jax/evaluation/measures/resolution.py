@@ -82,6 +82,8 @@ def plot(rows: Rows) -> Figure:
 
 
 class Resolution(base.ModelEvaluation):
+    model_kind = vision.ImageClassifier
+
     sizes: tuple[int, ...] | None = options.option(
         "heights in pixels (default: 1, 1.5, 2 and 3 x the training size)", metavar="N,...", bounds=(1, 2**13)
     )
@@ -101,9 +103,6 @@ class Resolution(base.ModelEvaluation):
         plot,
         Summary(("coordinates", "size"), (Metric("accuracy"), Metric("loss"))),
     )
-
-    def plan(self, runs: base.Runs) -> Iterator[Job]:
-        return self.jobs(runs.models(vision.ImageClassifier))
 
     def jobs(self, models: Sequence[ModelSource]) -> Iterator[Job]:
         for source in models:

@@ -79,6 +79,7 @@ def _margin(samples: np.ndarray) -> float:
 
 
 class Translation(base.ScaledModelEvaluation):
+    model_kind = translator.Translator
     config_keys = ("tokens",)
 
     data: str | None = options.path(
@@ -95,9 +96,6 @@ class Translation(base.ScaledModelEvaluation):
         Summary(("metric",), (Metric("score"),)),
         compare=compare,
     )
-
-    def plan(self, runs: base.Runs) -> Iterator[Job]:
-        return self.jobs(runs.models(translator.Translator))
 
     def jobs(self, models: Sequence[ModelSource]) -> Iterator[Job]:
         search = beam.Search(self.beams, self.length_penalty)
