@@ -1,7 +1,6 @@
 """What commands share: checking text, and printing results."""
 
 import json
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,9 @@ from pe_jax.errors import printable, require
 
 
 def print_json(content: Any) -> None:
-    print(json.dumps(_strict(content), indent=1))
+    """JSON has no NaN or infinity, so they become null."""
+    strict = json.loads(json.dumps(content), parse_constant=lambda not_finite: None)
+    print(json.dumps(strict, indent=1))
 
 
 def print_table(
@@ -47,12 +48,3 @@ def checked(argument: str, flag: str) -> str:
     """Text from the command line, where it may have any bytes."""
     require(argument == argument.encode(errors="ignore").decode(), f"{flag} is not valid UTF-8")
     return argument
-
-
-def _strict(content: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(content, dict):
-        return {key: _strict(value) for key, value in content.items()}
-    if isinstance(content, list | tuple):
-        return [_strict(value) for value in content]
-    return None if isinstance(content, float) and not math.isfinite(content) else content
