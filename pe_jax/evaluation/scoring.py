@@ -100,6 +100,11 @@ def score(
     return [Scored(losses, is_greedy > 0) for losses, is_greedy in joined]
 
 
+def batch_size(length: int, most_per_shard: int = _TOKENS_AT_ONCE) -> int:
+    """How many sequences of this length to run at once, on the active mesh."""
+    return sharding.ways(*BATCH) * min(max(_TOKENS_AT_ONCE // length, 1), most_per_shard)
+
+
 def token_losses(
     model: LanguageModel, sequences: Int[np.ndarray, "N T+1"], progress: Progress = no_progress
 ) -> Float[np.ndarray, "N T"]:
@@ -109,7 +114,7 @@ def token_losses(
     """
     count, length = sequences.shape[0], sequences.shape[1] - 1
     model, shards = model.at_length(length), sharding.ways(*BATCH)
-    size = shards * min(max(_TOKENS_AT_ONCE // length, 1), -(-count // shards))
+    size = batch_size(length, -(-count // shards))
     results = []
     for start in range(0, count, size):
         batch = sequences[start : start + size].astype(np.int32)

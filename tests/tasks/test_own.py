@@ -9,6 +9,7 @@ from scipy import special
 import pe_jax as pe
 from pe_jax.data.config import DataConfig
 from pe_jax.errors import UserError
+from pe_jax.evaluation import scoring
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.evaluation.measures import loss
 from pe_jax.models.config import ModelConfig
@@ -43,7 +44,7 @@ def bound(train, validation, data=None):
 
 
 def test_every_held_out_example_counts_once_with_its_weights(monkeypatch):
-    monkeypatch.setattr(loss, "_TOKENS_AT_ONCE", 18)  # so that the last batch is half full
+    monkeypatch.setattr(scoring, "_TOKENS_AT_ONCE", 18)  # so that the last batch is half full
     task = bound(arrays(TRAIN), held := arrays(HELD))
     model = task.model(
         ModelConfig("rope", layers=1, width=16, heads=2, attention="reference"), jax.random.key(0)

@@ -14,15 +14,12 @@ from scipy import stats
 from pe_jax import options
 from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, plots
+from pe_jax.evaluation import base, plots, scoring
 from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
-from pe_jax.kernels import sharded
 from pe_jax.models import precision, sharding
 from pe_jax.models.heads import classifier
 from pe_jax.rows import Metric, Rows, Summary
 from pe_jax.tasks.classification import Classify
-
-_TOKENS_AT_ONCE = 4096  # for each shard of the batch
 
 
 def _pearson(truth: np.ndarray, guess: np.ndarray) -> float:
@@ -116,10 +113,7 @@ def _outputs(
     labels, outputs = [], []
     for width in np.unique(widths).tolist():
         wide = type(task)(task.config, task.data, width, lambda: task.dataset)
-        members, size = (
-            np.flatnonzero(widths == width),
-            sharding.ways(*sharded.BATCH) * max(_TOKENS_AT_ONCE // width, 1),
-        )
+        members, size = np.flatnonzero(widths == width), scoring.batch_size(width)
         for own in np.split(members, range(size, len(members), size)):
             examples = [wide.example(split, index) for index in np.resize(own, size).tolist()]
             batch = {key: np.stack([example[key] for example in examples]) for key in examples[0]}

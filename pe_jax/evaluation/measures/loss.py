@@ -9,7 +9,7 @@ import numpy as np
 
 from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base
+from pe_jax.evaluation import base, scoring
 from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
 from pe_jax.evaluation.measures import classification
 from pe_jax.kernels import sharded
@@ -18,15 +18,13 @@ from pe_jax.models.heads import token_classifier
 from pe_jax.rows import Metric, Rows, Summary
 from pe_jax.tasks.own import Bound
 
-_TOKENS_AT_ONCE = 4096  # for each shard of the batch
-
 
 def evaluate(loaded: Any, task: Bound, progress: Progress = no_progress) -> Rows:
     """One row for each held-out split and measure. Every example counts once, at the length that it has."""
     rows, lengths = [], _lengths(task)
     for done, (split, length) in enumerate(lengths.items(), 1):
         count, model, parts = task.size(split), loaded.model.at_length(length), []
-        size = sharding.ways(*sharded.BATCH) * min(max(_TOKENS_AT_ONCE // length, 1), count)
+        size = scoring.batch_size(length, count)
         for start in range(0, count, size):
             examples = [task.example(split, index % count) for index in range(start, start + size)]
             batch = {name: np.stack([example[name] for example in examples]) for name in examples[0]}

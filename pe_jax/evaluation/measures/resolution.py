@@ -15,16 +15,14 @@ from pe_jax import options
 from pe_jax.data.images import Size
 from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import require
-from pe_jax.evaluation import base, plots, statistics
+from pe_jax.evaluation import base, plots, scoring, statistics
 from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
-from pe_jax.kernels import sharded
 from pe_jax.models import precision, sharding
 from pe_jax.models.heads import vision
 from pe_jax.rows import Metric, Rows, Summary
 from pe_jax.tasks.images import Images
 
 EXTENDED, RESCALED = "extended", "rescaled"
-_TOKENS_AT_ONCE = 4096  # for each shard of the batch
 
 
 def evaluate(
@@ -39,9 +37,7 @@ def evaluate(
     model, rows = loaded.model, []
     stages = base.split_progress(progress, [model.tokens(size) for _, size in cases])
     for (coordinates, size), advance in zip(cases, stages, strict=True):
-        count = sharding.ways(*sharded.BATCH) * min(
-            max(_TOKENS_AT_ONCE // model.tokens(size), 1), len(indices)
-        )
+        count = scoring.batch_size(model.tokens(size), len(indices))
         right, losses = [], []
         for own in np.split(indices, range(count, len(indices), count)):
             pixels, labels = task.batch(split, own.tolist(), size)
