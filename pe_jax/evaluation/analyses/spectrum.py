@@ -24,6 +24,11 @@ _COMPONENTS = 8
 _LOW_BINS = 5  # of a cosine transform: up to two cycles over the whole length
 
 
+def require_table(source: ModelSource) -> None:
+    encoding = source.abstract_model().body.pattern[0].encoding
+    require(encoding.has("input"), f"{source.name} has no table of positions")
+
+
 def table(model: Model, length: int) -> Matrix:
     """What the encoding gives each position at the input."""
     body = model.at_length(length).body
@@ -93,6 +98,7 @@ def plot(rows: Rows) -> Figure:
 
 class Spectrum(Analysis):
     measure = staticmethod(evaluate)
+    check = staticmethod(require_table)
     view = View(
         {"run": "", "layer": "d", "component": "d", "variance": ".3f", "cumulative": ".3f"}
         | {"low_frequency": ".3f", "peak_bin": "d"},
@@ -102,9 +108,3 @@ class Spectrum(Analysis):
         ),
         table_rows=lambda rows: [row for row in rows if row["component"] <= 3],
     )
-
-    def check(self, source: ModelSource) -> None:
-        require(
-            source.abstract_model().body.pattern[0].encoding.has("input"),
-            f"{source.name} has no table of positions",
-        )

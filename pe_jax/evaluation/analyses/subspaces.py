@@ -10,8 +10,8 @@ from pe_jax.errors import require
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
-from pe_jax.evaluation.analyses.spectrum import Matrix, table
-from pe_jax.evaluation.base import ModelSource, Progress, View, no_progress
+from pe_jax.evaluation.analyses.spectrum import Matrix, require_table, table
+from pe_jax.evaluation.base import Progress, View, no_progress
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.rows import Metric, Rows, Summary
 
@@ -68,14 +68,9 @@ class Subspaces(Analysis):
     sequences: int = samples.sequences_option(64)
 
     measure = staticmethod(evaluate)
+    check = staticmethod(require_table)
     view = View(
         {"run": "", "layer": "d", "angle": "", "degrees": ".1f", "random": ".1f"},
         plot,
         Summary(("angle", "layer"), (Metric("degrees"),)),
     )
-
-    def check(self, source: ModelSource) -> None:
-        require(
-            source.abstract_model().body.pattern[0].encoding.has("input"),
-            f"{source.name} has no table of positions",
-        )
