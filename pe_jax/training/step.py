@@ -45,10 +45,6 @@ class Program:
         self, config: Config, task: Task, mesh: Mesh, optimizer: optax.GradientTransformation | None = None
     ) -> None:
         self.config, self.task, self.mesh, self.optimizer = config, task, mesh, optimizer
-        require(
-            optimizer is None or isinstance(optimizer, optax.GradientTransformation),
-            f"optimizer= takes an Optax transformation, such as optax.adam(1e-3), and not {optimizer!r:.80}",
-        )
         with jax.set_mesh(mesh):
             _check_mesh(config)
             self.abstract_model = jax.eval_shape(self._new_model, self.seed_and_step(0))
