@@ -36,7 +36,7 @@ class TaskConfig:
 
 
 class Task(abc.ABC):
-    """Examples, a model with its head, and a loss.
+    """Examples, a model with its head, and a loss. A subclass writes either `example` or `examples`.
 
     Only `dataset`, `held_out`, `size` and the examples may touch the corpus, so that a run can be planned without it.
     """
@@ -93,9 +93,9 @@ class Task(abc.ABC):
     def size(self, split: str) -> int:
         """The examples in one epoch."""
 
-    @abc.abstractmethod
     def example(self, split: str, index: int, key: np.random.Generator) -> Example:
         """One example. `key` is seeded by the run's seed and the example's place in the run."""
+        return {name: x[0] for name, x in self.examples(split, [index], [key]).items()}
 
     def examples(self, split: str, indices: Sequence[int], keys: Iterable[np.random.Generator]) -> Example:
         """Several, stacked. A task may make them faster together, and need not take keys that it has no use for."""

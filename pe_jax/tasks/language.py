@@ -55,9 +55,6 @@ class Language(Task):
         )
         return self._windows_from(split, [min(start, count - length - 1) for start in starts])
 
-    def example(self, split: str, index: int, key: np.random.Generator) -> Example:
-        return {name: x[0] for name, x in self.examples(split, [index], [key]).items()}
-
     def examples(self, split: str, indices: Sequence[int], keys: Iterable[np.random.Generator]) -> Example:
         windows = self.windows(split, indices, keys)
         made = {"tokens": windows[:, :-1].copy(), "targets": windows[:, 1:].copy()}

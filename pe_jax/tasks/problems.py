@@ -107,9 +107,6 @@ class Problems(Symbolic):
         )
         return self.config.examples if split == "train" else self.config.held_out
 
-    def example(self, split: str, index: int, key: np.random.Generator) -> Example:
-        return {name: x[0] for name, x in self.examples(split, [index], ()).items()}
-
     def examples(self, split: str, indices: Sequence[int], keys: Iterable[np.random.Generator]) -> Example:
         least, inputs, outputs = self.most_tokens(self.config.min_length), array.array("i"), array.array("i")
         runs: list[int] = []  # of tokens that are alike: how many, their segment, their weight, and so on
