@@ -178,9 +178,9 @@ class TrainConfig:
 def _task(kind: Any, section: Any, key: str) -> TaskConfig:
     section = section if isinstance(section, dict) else {"name": section}
     name = str(section.get("name", TaskConfig.name))
-    if own.is_file(name):
-        name = f"{own.Config(name).file}:{name.rpartition(':')[2]}"
-    if own.is_file(name) or objects.NAME.fullmatch(name):
+    if file := own.Config(name).file:
+        name = f"{file}:{name.rpartition(':')[2]}"
+    if own.Config(name).file or objects.NAME.fullmatch(name):
         return values.build(own.Config, section | {"name": name}, f"{key}.")
     require_choice("task", name := name.lower(), TASKS)
     return values.build(TASKS[name].Config, section | {"name": name}, f"{key}.")
@@ -224,7 +224,7 @@ class Config:
     def make_task(self, find: Callable[[], Dataset] | None = None) -> Task:
         if isinstance(self.task, own.Config):
             theirs = own.load(self.task.name) if self.task_file else objects.find(self.task.name)
-            return own.bound(theirs, self.task, self.data, self.train.length)
+            return own.Bound(theirs, self.task, self.data, self.train.length)
         return TASKS[self.task.name](self.task, self.data, self.train.length_at(), find)
 
 

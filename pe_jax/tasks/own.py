@@ -118,14 +118,18 @@ class Task(abc.ABC):
 
 
 class Bound(base.Task):
-    """A user's task with one run's settings, as the loop needs it."""
+    """A user's task with one run's settings, as the loop needs it. Their object is not changed."""
 
     Config = Config
     evaluations = ("loss",)
     unused_keys = tuple(field.name for field in dataclasses.fields(DataConfig) if field.name != "vocab_size")
     token_inputs = ()
 
-    def __init__(self, own: Task, config: base.TaskConfig, data: DataConfig, length: int) -> None:
+    def __init__(
+        self, own: Task | type[Task], config: base.TaskConfig, data: DataConfig, length: int
+    ) -> None:
+        own = _instance(own) if isinstance(own, type) else own
+        require(isinstance(own, Task), f"a task is a name or a pe.Task, not {own!r:.60}")
         super().__init__(config, data, length)
         self.own, self._name = copy.copy(own), type(own).__name__
         object.__setattr__(self.own, "length", length)  # even of a frozen dataclass
@@ -248,11 +252,6 @@ class _InMemory(Dataset):
         self.manifest["separated"] = True
 
 
-def is_file(name: str) -> bool:
-    """Whether a task's name is FILE.py:CLASS."""
-    return bool(_NAME.fullmatch(name))
-
-
 def load(name: str) -> Task:
     """Imports FILE.py, and makes an instance of its CLASS."""
     file, own = Config(name).file, name.rpartition(":")[2]
@@ -261,13 +260,6 @@ def load(name: str) -> Task:
     known = {key: x for key, x in members if isinstance(x, type) and issubclass(x, Task) and x is not Task}
     require_choice(f"pe.Task in {file}:", own, known)
     return _instance(known[own])
-
-
-def bound(own: Task | type[Task], config: base.TaskConfig, data: DataConfig, length: int) -> Bound:
-    """A user's task, or their class, for a run with these settings. Their object is not changed."""
-    own = _instance(own) if isinstance(own, type) else own
-    require(isinstance(own, Task), f"a task is a name or a pe.Task, not {own!r:.60}")
-    return Bound(own, config, data, length)
 
 
 def _instance(kind: type[Task]) -> Task:

@@ -40,7 +40,7 @@ def arrays(tokens, **more):
 
 
 def bound(train, validation, data=None):
-    return own.bound(Given(train, validation), own.Config("given"), data or DataConfig(), 6)
+    return own.Bound(Given(train, validation), own.Config("given"), data or DataConfig(), 6)
 
 
 def test_every_held_out_example_counts_once_with_its_weights(monkeypatch):
