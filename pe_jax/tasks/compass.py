@@ -5,7 +5,6 @@ import functools
 import itertools
 
 import numpy as np
-from etils import epath
 
 from pe_jax.data.images import Item, Pixels, Size
 from pe_jax.data.prepared import splits
@@ -44,10 +43,8 @@ class Compass(Images):
 
     Config = CompassConfig
     unused_keys = (*Images.unused_keys, "path", "hold_out_every")
-
-    @functools.cached_property
-    def files(self) -> list[epath.Path]:
-        return []
+    files = ()
+    classes = tuple(STEPS)
 
     @functools.cached_property
     def items(self) -> list[Item]:
@@ -59,10 +56,6 @@ class Compass(Images):
             for split, count in enumerate(counts)
             for number, label in zip(range(count), itertools.cycle(STEPS))
         ]
-
-    @functools.cached_property
-    def classes(self) -> tuple[str, ...]:
-        return tuple(STEPS)
 
     @property
     def recipe(self) -> object:

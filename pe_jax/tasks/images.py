@@ -67,7 +67,7 @@ class Images(Task):
     unused_keys: ClassVar[tuple[str, ...]] = ("validation_path", "text_field", "parser", "tags")
 
     @functools.cached_property
-    def files(self) -> list[epath.Path]:
+    def files(self) -> Sequence[epath.Path]:
         if self.data.corpus is None:
             raise UserError("task=image needs data.path: a folder with a folder of images for each class")
         return images.files(self.data.corpus)
