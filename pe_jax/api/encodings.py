@@ -63,7 +63,7 @@ def show(
     layers = [_layer(each, heads, head_dim, train_length, length) for each in listed]
     rows = [{"encoding": _name(each)} | _measure(layer) for each, layer in zip(listed, layers, strict=True)]
     if out is not None:
-        plots.save(figure.draw(rows), storage.path(out))
+        plots.Picture(storage.path(out)).save(figure.draw(rows))
     return rows
 
 

@@ -50,7 +50,7 @@ def evaluate(name: str, runs: Names = (), *, plot: str | os.PathLike | None = No
         plots.check_name(storage.path(plot))
     rows = evaluation.view.compare(measure(evaluation, listed(runs)))
     if plot is not None and hosts.is_leader():
-        plots.save(evaluation.view.plot(rows), storage.path(plot))
+        plots.Picture(storage.path(plot)).save(evaluation.view.plot(rows))
     return json.loads(json.dumps(rows), parse_constant=lambda not_finite: None)
 
 

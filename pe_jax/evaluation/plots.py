@@ -193,10 +193,6 @@ def check_name(path: epath.Path) -> str:
     return kind
 
 
-def save(figure: Figure, path: epath.Path) -> None:
-    Picture(path).save(figure)
-
-
 class Picture(NamedTuple):
     """Where a figure is to go. A PNG whose name we chose says what it is of, in its `subject`."""
 
