@@ -66,7 +66,7 @@ def test_accuracy_agrees_with_greedy_decoding_and_with_the_loss():
     guess = task.symbols().encode("k")[0]
     model.body.embed.embedding.set_value(model.body.embed.embedding[...].at[:, 0].set(1).at[guess, 0].set(2))
     problems = accuracy.problems(task, "test", model)
-    rows = accuracy.evaluate(LoadedModel("toy", model, task.symbols(), 20), task, {"test": problems})
+    rows = accuracy.evaluate(LoadedModel("toy", model, task.symbols(), 20), task, "test", problems)
     assert [(row["length"], row["lengths"]) for row in rows] == [
         (8, "as trained"),
         (9, "as trained"),

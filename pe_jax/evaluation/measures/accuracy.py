@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,7 @@ from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.models.language import LanguageModel
 from pe_jax.rows import Metric, Rows, Summary
-from pe_jax.tasks import problems as made_up
-from pe_jax.tasks.problems import Problem, Problems
+from pe_jax.tasks.problems import HELD_OUT, Problem, Problems
 
 TRAINED, LONGER = "as trained", "longer"
 
@@ -36,24 +35,24 @@ def problems(task: Problems, split: str, model: LanguageModel) -> list[Problem]:
 def evaluate(
     loaded: LoadedModel,
     task: Problems,
-    splits: Mapping[str, Sequence[Problem]],
+    split: str,
+    asked: Sequence[Problem],
     progress: Progress = no_progress,
 ) -> Rows:
-    """One row for each split and length. An answer is right if greedy decoding would give its every token."""
-    requests = [scoring.Request(each.tokens, each.start) for own in splits.values() for each in own]
+    """One row for each length. An answer is right if greedy decoding would give its every token."""
+    requests = [scoring.Request(problem.tokens, problem.start) for problem in asked]
     results, rows = iter(scoring.score(loaded.model, requests, progress)), []
-    for split, own in splits.items():
-        for length, members in itertools.groupby(own, key=lambda problem: problem.length):
-            scored = [next(results) for _ in members]
-            row = {
-                "run": loaded.name,
-                "task": task.config.name,
-                "split": split,
-                "length": length,
-                "lengths": TRAINED if length <= task.config.max_length else LONGER,
-                "loss": -float(np.mean([each.log_likelihood for each in scored])),
-            }
-            rows.append(row | statistics.accuracy([each.is_greedy.all() for each in scored]))
+    for length, members in itertools.groupby(asked, key=lambda problem: problem.length):
+        scored = [next(results) for _ in members]
+        row = {
+            "run": loaded.name,
+            "task": task.config.name,
+            "split": split,
+            "length": length,
+            "lengths": TRAINED if length <= task.config.max_length else LONGER,
+            "loss": -float(np.mean([each.log_likelihood for each in scored])),
+        }
+        rows.append(row | statistics.accuracy([each.is_greedy.all() for each in scored]))
     return rows
 
 
@@ -104,7 +103,7 @@ class Accuracy(base.ScaledModelEvaluation):
     def jobs(self, models: Sequence[ModelSource]) -> Iterator[Job]:
         for source in models:
             require(
-                isinstance(task := source.task(), made_up.Problems),
+                isinstance(task := source.task(), Problems),
                 f"{source.name} was not trained on problems with answers, such as indirect_indexing",
             )
             longest, count = self.longest or task.config.test_length, self.problems or task.config.held_out
@@ -113,11 +112,11 @@ class Accuracy(base.ScaledModelEvaluation):
             options.require_room(count * task.most_tokens(config.longest), f"{count:,} such problems")
             asked = problems(task, self.split, source.abstract_model())
             targets = sha256_of_examples(asked)
-            yield Job(source, targets, functools.partial(evaluate, task=task, splits={self.split: asked}))
+            yield Job(source, targets, functools.partial(evaluate, task=task, split=self.split, asked=asked))
 
     @classmethod
     def in_training(cls, source: ModelSource, config: dict[str, Any]) -> list[dict[str, Any]]:
-        return [{"split": split} for split in made_up.HELD_OUT]
+        return [{"split": split} for split in HELD_OUT]
 
     @staticmethod
     def scalars(rows: Rows) -> dict[str, float]:
