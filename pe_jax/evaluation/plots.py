@@ -79,6 +79,13 @@ def panels(rows: Rows, by: str, line: str, x: str, ys: Mapping[str, str], *, log
     return figure
 
 
+def of_panels(
+    by: str, line: str, x: str, ys: Mapping[str, str], *, log: bool = False
+) -> Callable[[Rows], Figure]:
+    """`panels`, as a view's plot."""
+    return lambda rows: panels(rows, by, line, x, ys, log=log)
+
+
 def dots(
     rows: Rows, key: str | None, value: str, error: str | None, order: Sequence[str] = (), width: float = 9
 ) -> Figure:

@@ -3,7 +3,6 @@
 import collections
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from pe_jax.evaluation import plots, statistics
 from pe_jax.evaluation.analyses import samples
@@ -45,16 +44,17 @@ def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progre
     ]
 
 
-def plot(rows: Rows) -> Figure:
-    labels = {"mass": "share of attention", "peaks": "share of strongest keys"}
-    return plots.panels(rows, "run", "layer", "distance", labels, log=True)
-
-
 class Distance(Analysis):
     measure = staticmethod(evaluate)
     view = View(
         {"run": "", "layer": "d", "kind": "", "mean_distance": ".1f"},
-        plot,
+        plots.of_panels(
+            "run",
+            "layer",
+            "distance",
+            {"mass": "share of attention", "peaks": "share of strongest keys"},
+            log=True,
+        ),
         Summary(("layer",), (Metric("mean_distance"),)),
         table_rows=lambda rows: statistics.means(rows, ("layer", "kind"), "mean_distance"),
     )

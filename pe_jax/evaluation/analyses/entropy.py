@@ -4,7 +4,6 @@ import collections
 import math
 
 import numpy as np
-from matplotlib.figure import Figure
 from scipy import special
 
 from pe_jax.evaluation import plots, statistics
@@ -38,10 +37,6 @@ def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progre
     ]
 
 
-def plot(rows: Rows) -> Figure:
-    return plots.panels(rows, "run", "layer", "position", {"entropy": "entropy (bits)"}, log=True)
-
-
 class Entropy(Analysis):
     multiple = 4
 
@@ -50,7 +45,7 @@ class Entropy(Analysis):
     measure = staticmethod(evaluate)
     view = View(
         {"run": "", "position": ",", "entropy": ".2f", "uniform": ".2f"},
-        plot,
+        plots.of_panels("run", "layer", "position", {"entropy": "entropy (bits)"}, log=True),
         Summary(("kind", "position"), (Metric("entropy"),)),
         table_rows=lambda rows: statistics.means(rows, ("position",), "entropy", "uniform"),
     )

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
-from matplotlib.figure import Figure
 from scipy import fft
 
 from pe_jax.digests import sha256_of_examples
@@ -73,12 +72,6 @@ def guess(known: Float[np.ndarray, "N C D"], unknown: Float[np.ndarray, "M C D"]
     return np.asarray(jax.jit(_fit_and_guess)((known - mean) / spread, (unknown - mean) / spread))
 
 
-def plot(rows: Rows) -> Figure:
-    return plots.panels(
-        samples.by_stream(rows), "positions", "run", "layer", {"relative_error": "probe's error / chance"}
-    )
-
-
 def _fit_and_guess(known: Array, unknown: Array) -> Array:
     """The last fifth of the known sequences is not fitted to: it picks the stage at which to stop."""
     count, classes, width = len(known) * 4 // 5 or 1, *known.shape[1:]
@@ -126,7 +119,9 @@ class Probes(Analysis):
     view = View(
         {"run": "", "positions": "", "stream": "", "layer": "d", "error": ".1f", "chance": ".1f"}
         | {"relative_error": ".2f"},
-        plot,
+        samples.by_stream(
+            plots.of_panels("positions", "run", "layer", {"relative_error": "probe's error / chance"})
+        ),
         Summary(("positions", "stream", "layer"), (Metric("relative_error", "error over chance"),)),
     )
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
+from matplotlib.figure import Figure
 
 from pe_jax import options
 from pe_jax.data import per_token
@@ -84,9 +85,11 @@ def late_queries(length: int) -> Int[np.ndarray, "count"]:
     return queries(length // 2, length - 1)
 
 
-def by_stream(rows: Rows) -> Rows:
-    """The rows, with the stream in the run's name where a model has several."""
-    return [r if r["stream"] == "residual" else r | {"run": f"{r['run']}: {r['stream']}"} for r in rows]
+def by_stream(plot: Callable[[Rows], Figure]) -> Callable[[Rows], Figure]:
+    """The plot, with the stream in the run's name where a model has several."""
+    return lambda rows: plot(
+        [r if r["stream"] == "residual" else r | {"run": f"{r['run']}: {r['stream']}"} for r in rows]
+    )
 
 
 def is_test(documents: np.ndarray) -> Bool[np.ndarray, "sequences"]:

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 from jaxtyping import Float
-from matplotlib.figure import Figure
 from scipy import stats
 
 from pe_jax.evaluation import plots, statistics
@@ -59,10 +58,6 @@ def adjacency(x: States) -> float:
     return float(np.mean(shares))
 
 
-def plot(rows: Rows) -> Figure:
-    return plots.panels(samples.by_stream(rows), "run", "layer", "lag", {"cosine": "mean cosine"}, log=True)
-
-
 def _unit(x: States) -> States:
     return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-20)
 
@@ -71,7 +66,7 @@ class Similarity(Analysis):
     measure = staticmethod(evaluate)
     view = View(
         {"run": "", "stream": "", "layer": "d", "adjacency": ".3f", "cosine": ".3f"},
-        plot,
+        samples.by_stream(plots.of_panels("run", "layer", "lag", {"cosine": "mean cosine"}, log=True)),
         Summary(("stream", "layer"), (Metric("adjacency"),)),
         table_rows=lambda rows: statistics.means(rows, ("stream", "layer"), "adjacency", "cosine"),
     )

@@ -5,7 +5,6 @@ import re
 
 import numpy as np
 from jaxtyping import Bool, Float
-from matplotlib.figure import Figure
 
 from pe_jax.data import per_token
 from pe_jax.evaluation import plots
@@ -55,16 +54,12 @@ def targets(ends_segment: Bool[np.ndarray, "T"]) -> Float[np.ndarray, "T 3"]:
     return np.stack([position, segment, within / np.maximum(sizes[segment] - 1, 1)], axis=1)
 
 
-def plot(rows: Rows) -> Figure:
-    return plots.panels(samples.by_stream(rows), "target", "run", "layer", {"r_squared": "R\u00b2"})
-
-
 class Structure(Analysis):
     sequences: int = samples.sequences_option(256)
 
     measure = staticmethod(evaluate)
     view = View(
         {"run": "", "target": "", "stream": "", "layer": "d", "r_squared": ".3f"},
-        plot,
+        samples.by_stream(plots.of_panels("target", "run", "layer", {"r_squared": "R\u00b2"})),
         Summary(("target", "stream", "layer"), (Metric("r_squared"),)),
     )

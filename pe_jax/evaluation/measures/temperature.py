@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from pe_jax import options, storage
 from pe_jax.digests import sha256_of_examples
@@ -34,10 +33,6 @@ def evaluate(loaded: LoadedModel, progress: Progress = no_progress) -> Rows:
     return sorted(rows, key=lambda row: (row["layer"], row["head"]))
 
 
-def plot(rows: Rows) -> Figure:
-    return plots.panels(rows, "run", "head", "layer", {"factor": "factor on the logits"})
-
-
 class Temperature(ModelEvaluation):
     length: int = options.count("to fit at", options.REQUIRED, most=options.LONGEST)
     out: str = options.option(
@@ -49,7 +44,7 @@ class Temperature(ModelEvaluation):
 
     view = View(
         {"run": "", "layer": "d", "head": "d", "factor": ".3f"},
-        plot,
+        plots.of_panels("run", "head", "layer", {"factor": "factor on the logits"}),
         Summary(("layer",), (Metric("factor"),)),
     )
 
