@@ -40,7 +40,6 @@ def solve(prompt):
 
 
 def test_each_item_fills_its_length_and_has_one_solution(cells):
-    assert tuple(ruler.TASKS) == TASKS
     for (task, length), (items, steps) in cells.items():
         for item, short in zip(items, cells[task, LENGTHS[0]][0], strict=True):
             assert 0.98 * length < 1 + len(item.prompt) + steps <= length

@@ -6,7 +6,6 @@ from pe_jax import evaluation
 from pe_jax.evaluation import EVALUATIONS
 from pe_jax.evaluation.measures import retrieval
 from pe_jax.evaluation.measures.length import Length
-from pe_jax.tasks import needles
 from tests.evaluation.test_rows import toy_models
 
 
@@ -57,4 +56,3 @@ def test_every_whole_number_has_a_limit():
         assert kind.name() == name
         for key, option in kind.declared().items():
             assert option.bounds or "int" not in str(option.annotation), f"{name} --{key}"
-    assert tuple(needles.KINDS) == retrieval.KINDS

@@ -20,16 +20,12 @@ from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.evaluation.measures.length import choose_lengths
 from pe_jax.rows import Metric, Rows, Summary
 
-TASKS = (  # those of `ruler`
-    *(f"niah_{kind}_{number}" for kind in ("single", "multikey") for number in (1, 2, 3)),
-    *("niah_multivalue", "niah_multiquery", "vt", "cwe", "fwe"),
-)
-
+TASKS = tuple(ruler.TASKS)
 _MOST_FILLER = 2**22  # tokens of the text that are read
 _LEAST_SHARE = 0.95  # of its length that every item fills
 
 Cells = dict[
-    tuple[str, int], tuple[list["ruler.Item"], int]
+    tuple[str, int], tuple[list[ruler.Item], int]
 ]  # by task and length: the items, and the new tokens
 
 

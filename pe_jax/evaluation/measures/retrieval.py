@@ -23,7 +23,7 @@ from pe_jax.rows import Metric, Rows, Summary
 from pe_jax.tasks import needles
 
 DEFAULT_KINDS = "passkey", "multikey", "span"
-KINDS = *DEFAULT_KINDS, "variable"  # those of `needles`
+KINDS = tuple(needles.KINDS)
 DEFAULT_TRIALS = 10
 DEFAULT_DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -32,7 +32,7 @@ _MOST_PROBLEMS = 2**17
 # The filler when there is no text to take it from.
 _MONOTONE = " The tide comes in. The tide goes out. The gulls fly over the harbour. Nothing else happens."
 
-Cells = dict[tuple[str, int, float], list["needles.Problem"]]  # by kind, length and depth
+Cells = dict[tuple[str, int, float], list[needles.Problem]]  # by kind, length and depth
 
 
 @dataclasses.dataclass(frozen=True)
