@@ -45,7 +45,8 @@ class Held(Wrapper):
     @property
     def results(self) -> epath.Path | None:
         """A run keeps no results of weights that it does not have."""
-        return self._source.results if self._source.is_stored() and not self._is_edited else None
+        is_stored = self.stored is not None and self.stored.is_stored()
+        return self._source.results if is_stored and not self._is_edited else None
 
     def tokenizer(self) -> Tokenizer:
         return self._loaded.tokenizer

@@ -63,10 +63,6 @@ class ModelSource(abc.ABC):
         """The folder in which its results are kept, if they are."""
         return None if self.folder is None else self.folder / run.RESULTS
 
-    def is_stored(self) -> bool:
-        """Whether its folder still has the weights of `step`."""
-        return self.stored is None or self.stored.is_stored()
-
     def name_to_start_from(self) -> str:
         """Its name, for `init_from`. It raises if that would give a new run other weights than these."""
         return self.name
