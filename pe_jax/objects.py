@@ -180,7 +180,8 @@ def _names(code: types.CodeType, *operations: str) -> set[str]:
 def _state(item: Any) -> Any:
     """What `copy` would copy, less the caches of a dataclass."""
     if dataclasses.is_dataclass(item):
-        cached = {key for key, _ in inspect.getmembers_static(type(item), _is_cached_property)}
+        members = inspect.getmembers_static(type(item))
+        cached = {key for key, member in members if isinstance(member, functools.cached_property)}
         own = {field.name: getattr(item, field.name, None) for field in dataclasses.fields(item)}
         return own | {key: x for key, x in getattr(item, "__dict__", {}).items() if key not in cached}
     try:
@@ -188,7 +189,3 @@ def _state(item: Any) -> Any:
     except TypeError:  # such as a lock or an open file
         return getattr(item, "__dict__", None)
     return state if isinstance(state, str) else [list(x) if isinstance(x, Iterator) else x for x in state]
-
-
-def _is_cached_property(member: Any) -> bool:
-    return isinstance(member, functools.cached_property)

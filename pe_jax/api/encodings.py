@@ -61,14 +61,11 @@ def show(
     if out is not None:
         plots.check_name(storage.path(out))
     layers = [_layer(each, heads, head_dim, train_length, length) for each in listed]
-    rows = [{"encoding": _name(each)} | _measure(layer) for each, layer in zip(listed, layers, strict=True)]
+    names = [each if isinstance(each, str) else repr(each) for each in listed]
+    rows = [{"encoding": name} | _measure(layer) for name, layer in zip(names, layers, strict=True)]
     if out is not None:
         plots.Picture(storage.path(out)).save(figure.draw(rows))
     return rows
-
-
-def _name(encoding: str | Encoding) -> str:
-    return encoding if isinstance(encoding, str) else repr(encoding)
 
 
 def _layer(encoding: str | Encoding, heads: int, head_dim: int, *lengths: int) -> UntrainedLayer:
