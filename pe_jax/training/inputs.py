@@ -40,7 +40,7 @@ def of_files(name: str) -> dict[str, str]:
 def of_model(name: str) -> dict[str, str]:
     """Of a run, a sweep's runs or a public model. A checkpoint's metadata holds a checksum of its weights."""
     if name.startswith(public.PREFIX):
-        return {f"the revision of {name}": public.PublicModel(name)._file(public.CONFIG).parent.name}
+        return {f"the revision of {name}": public.PublicModel(name).config_file.parent.name}
     if not storage.is_local(name):
         return {}
     if public.is_public(name):

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import pe_jax as pe
+from pe_jax.data import hub
 from pe_jax.errors import UserError
 from pe_jax.models.generation import generate
 from pe_jax.models.hf import families
-from pe_jax.models.hf.public import PublicModel
 from tests import hugging_face, toys
 from tests.hugging_face import CONFIGS, TOKENS, load, their_logits, theirs
 
@@ -232,7 +232,7 @@ def test_the_published_vit_matches_transformers_at_two_sizes(tmp_path):
 )
 def test_a_published_model_comes_back_bit_for_bit(tmp_path, name):
     out = published(name).export(tmp_path)
-    original = PublicModel(f"hf:{name}")._file("model.safetensors")
+    original = hub.file(f"hf:{name}", "model.safetensors")
     before, after = (safetensors.load_file(path) for path in (original, out / "model.safetensors"))
     before = {
         key: x for key, x in before.items() if not key.endswith(("attention.bias", "masked_bias", "inv_freq"))

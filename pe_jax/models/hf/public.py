@@ -4,7 +4,6 @@ import functools
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -42,7 +41,8 @@ class PublicModel:
         require(storage.is_local(name), f"{name} is not a local folder: copy the model to this machine")
         self.name, self._dtype = name, dtype or "float32"
         stops = {"eos_token_id": hub.generation_settings(name).get("eos_token_id")}
-        settings = hub.settings(self._file(CONFIG)) | stops
+        self.config_file = hub.file(name, CONFIG)
+        settings = hub.settings(self.config_file) | stops
         self.family = self._family(settings)
         if self.family.config.tie_embeddings and self._has_own_head():
             self.family = self._family(settings | {"tie_word_embeddings": False})
@@ -50,7 +50,7 @@ class PublicModel:
     @property
     def tokenizer_name(self) -> str:
         """The tokenizer, as `data.tokenizer` names it."""
-        return f"{self.name}/{CONFIG}" if self.name.startswith(PREFIX) else str(self._file(CONFIG).absolute())
+        return f"{self.name}/{CONFIG}" if self.name.startswith(PREFIX) else str(self.config_file.absolute())
 
     @property
     def stored_dtype(self) -> str:
@@ -165,9 +165,6 @@ class PublicModel:
                 raise UserError(f"the tokenizer has no {key}, such as {usual}")
             numbers.append(number)
         return tuple(numbers)
-
-    def _file(self, filename: str) -> Path:
-        return hub.file(self.name, filename)
 
 
 def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
