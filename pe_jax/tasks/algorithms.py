@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import random
 import string
+from collections.abc import Callable, Iterable
 from typing import ClassVar
 
 from pe_jax.errors import require
@@ -44,13 +45,11 @@ class Copy(_Algorithm):
     """`tide=tide.`"""
 
     Config = CopyConfig
+    arranged: Callable[..., Iterable[str]] = list
 
     def draw(self, rng: random.Random, length: int) -> tuple[str, str]:
         letters = rng.choices(_LETTERS, k=length)
         return "".join(letters) + "=", "".join(self.arranged(letters)) + "."
-
-    def arranged(self, letters: list[str]) -> list[str]:
-        return letters
 
     def most_tokens(self, length: int) -> int:
         return 2 * length + 2
@@ -59,17 +58,14 @@ class Copy(_Algorithm):
 class Reverse(Copy):
     """`tide=edit.`"""
 
-    def arranged(self, letters: list[str]) -> list[str]:
-        return letters[::-1]
+    arranged = reversed
 
 
 class Sorting(Copy):
     """`tide=deit.`"""
 
     Config = AlgorithmConfig  # type: ignore[assignment]
-
-    def arranged(self, letters: list[str]) -> list[str]:
-        return sorted(letters)
+    arranged = sorted
 
 
 class Addition(_Algorithm):
