@@ -17,10 +17,12 @@ from pe_jax.console import stderr
 from pe_jax.data.readers import corpus
 from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import UserError, require
-from pe_jax.evaluation import named, plots, results
+from pe_jax.evaluation import labels, named, plots, results
 from pe_jax.evaluation.base import Evaluation, Job, ModelEvaluation, Progress, no_progress
 from pe_jax.models import precision
+from pe_jax.reports import naming
 from pe_jax.rows import Rows
+from pe_jax.runs import run
 from pe_jax.runs.sources import ModelSource
 from pe_jax.training import inputs
 
@@ -50,7 +52,7 @@ def evaluate(name: str, runs: Names = (), *, plot: str | os.PathLike | None = No
         plots.check_name(storage.path(plot))
     rows = evaluation.view.compare(measure(evaluation, listed(runs)))
     if plot is not None and hosts.is_leader():
-        plots.Picture(storage.path(plot)).save(evaluation.view.plot(rows))
+        plots.Picture(storage.path(plot)).save(evaluation.view.plot(with_optimizers_named(rows)))
     return json.loads(json.dumps(rows), parse_constant=lambda not_finite: None)
 
 
@@ -76,6 +78,20 @@ def measure(evaluation: Evaluation, names: Sequence[str | ModelSource]) -> Rows:
             else:
                 with _progress_bar(f"{job.source.name} ({number} of {len(jobs)})") as advance:
                     rows += _measure(evaluation, job, made_from, advance)
+    return rows
+
+
+def with_optimizers_named(rows: Rows) -> Rows:
+    """For a table or a plot. Where a run's folder has `optax_DIGEST`, its name has what a report calls that."""
+    folders = {row["run"].removesuffix(f" + {row['variant']}") for row in rows if "optax_" in row["run"]}
+    stored = map(run.Run, filter(run.is_run, map(storage.path, sorted(folders))))
+    described = {
+        x.config.train.optimizer: x.manifest["optimizer"] for x in stored if "optimizer" in x.manifest
+    }
+    names = naming.of_optimizers(described)
+    label_of = labels.readable(sorted(names.values()))
+    for text, name in names.items():
+        rows = [row | {"run": row["run"].replace(text.replace("@", "_"), label_of[name])} for row in rows]
     return rows
 
 

@@ -33,15 +33,16 @@ def main(arguments: commands.Eval, evaluation: Evaluation) -> None:
 
 def show(view: View, rows: Rows, picture: plots.Picture, *, as_json: bool = False) -> None:
     rows = view.compare(rows)
+    named = evaluations.with_optimizers_named(rows)
     if as_json:
         common.print_json(rows)
     else:
-        shown = view.table_rows(rows)
+        shown = view.table_rows(named)
         common.print_table(shown, {k: v for k, v in view.columns.items() if any(k in row for row in shown)})
         if any("difference" in row for row in rows):
-            log.info("Each difference is the run's figure minus that of %s.", rows[0]["run"])
+            log.info("Each difference is the run's figure minus that of %s.", named[0]["run"])
     with evaluations.unless_read_only("the plot"):
-        picture.save(view.plot(rows))
+        picture.save(view.plot(named))
         log.info("Saved the plot to %s", picture.path)
 
 

@@ -1,11 +1,15 @@
 """What legends and a report's rows are called."""
 
 import json
+import pathlib
 
 import optax
 import pytest
 
+import pe_jax as pe
 from pe_jax import objects
+from pe_jax.api import evaluations
+from pe_jax.cli import main
 from pe_jax.evaluation import labels, plots
 from pe_jax.evaluation.measures import length
 from pe_jax.reports import groups
@@ -84,3 +88,29 @@ def test_optimisers_are_named_by_what_differs(tmp_path, monkeypatch):
             description = {"optimizer": optimizers.describe(transformation)}
             manifest.write_text(json.dumps(json.loads(manifest.read_text()) | description))
     assert {group for _, group, _, _ in reported()} == {f", optimizer={name}" for name in transformations}
+
+
+def test_an_evaluation_shows_optimisers_as_a_report_names_them(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rows, figures = [], []
+    for number, rate in enumerate([1e-3, 1e-2]):
+        text = objects.name(adam := optax.adam(rate), "optax")
+        folder = pathlib.Path(seed(number)).rename(f"sweep/optimizer={text.replace('@', '_')}")
+        config, manifest = folder / "config.yaml", folder / "run.json"
+        config.write_text(
+            config.read_text().replace("  learning_rate:", f"  optimizer: {text}\n  learning_rate:")
+        )
+        description = {"optimizer": optimizers.describe(adam)}
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | description))
+        rows.append(ROW | {"run": f"{folder} + yarn", "variant": "yarn", "targets": str(number)})
+    monkeypatch.setattr(evaluations, "measure", lambda *asked: rows)
+    monkeypatch.setattr(plots.Picture, "save", lambda picture, figure: figures.append(figure))
+    names = [f"sweep/optimizer=adam(learning_rate={rate}) + yarn" for rate in (0.001, 0.01)]
+
+    assert main(["eval", "length", "sweep"]) == 0
+    table = capsys.readouterr().out
+    assert all(name in table for name in names)
+    assert main(["eval", "length", "sweep", "--json"]) == 0
+    for returned in (json.loads(capsys.readouterr().out), pe.evaluate("length", "sweep", plot="plot.png")):
+        assert [row["run"] for row in returned] == [row["run"] for row in rows]
+    assert [[text.get_text() for text in figure.legends[0].texts[:2]] for figure in figures] == [names] * 3
