@@ -198,8 +198,7 @@ def _training(stored: run.Run, known: dict[str, str], descendants: tuple[str, ..
         if key in _OF_DATA or not (is_free_on_resume(key) or key == "seed" or key.startswith("data."))
     }
     if objects.NAME.fullmatch(config.train.optimizer):  # which took the place of these keys
-        unread = {f"train.{name}" for name in optimizer.REPLACED} - {"train.optimizer"}
-        settings = {key: value for key, value in settings.items() if key not in unread}
+        settings = {key: value for key, value in settings.items() if key not in optimizer.REPLACED}
     parent, its_seeds = _parent(config.init_from, known, descendants)
     return Training(
         settings | stored.code.by_content() | {"data": data, "init_from": parent},

@@ -19,7 +19,7 @@ from pe_jax.errors import RunError, require
 from pe_jax.runs import Trained, sources, sweeps
 from pe_jax.tasks.own import Task
 from pe_jax.training.loop import Diverged
-from pe_jax.training.optimizer import REPLACED, require_unset
+from pe_jax.training.optimizer import REPLACED
 from pe_jax.training.trackers import OnMetrics
 from pe_jax.training.trainer import Trainer
 
@@ -142,7 +142,8 @@ def _experiment(config: Any, settings: Any, task: Any, optimizer: Any) -> loadin
     )
     chosen = [optimizer, given.get("train.optimizer"), *given.get("sweep.train.optimizer", ())]
     if any(isinstance(each, optax.GradientTransformation) for each in chosen):
-        require_unset(key for key in given if not key.endswith("train.optimizer"))
+        for key in given:
+            require(key.removeprefix("sweep.") not in REPLACED, f"{key} cannot apply: optimizer= replaces it")
     for key, value in {"task.name": task, "train.optimizer": optimizer}.items():
         if value is not None:
             require(key not in given, f"{key} is given twice: in settings, and as an argument")
@@ -151,13 +152,13 @@ def _experiment(config: Any, settings: Any, task: Any, optimizer: Any) -> loadin
     experiment = loading.experiment(config and os.fspath(config), overrides, resuming=True)
     for run, varied in zip(experiment.runs, experiment.varied, strict=True):
         if _own_optimizer(run) is not None:
-            _require_not_replaced(varied - {"train.optimizer"})
+            _require_not_replaced(varied)
     return experiment
 
 
 def _require_not_replaced(varied: set[str]) -> None:
     """Runs that differ only in a key which their optimiser replaces would be one run under several names."""
-    replaced = sorted(varied & {f"train.{name}" for name in REPLACED})
+    replaced = sorted(varied & REPLACED)
     require(
         not replaced,
         f"{', '.join(replaced)} cannot be swept, or set by an arm, where optimizer= replaces it: "

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -16,21 +16,19 @@ from pe_jax.kernels.sharded import FSDP, TENSOR
 from pe_jax.models import sharding
 from pe_jax.models.weights import Weights, is_matrix
 
-# The keys of `train` that a transformation of the user's own replaces.
+# The keys that a transformation of the user's own replaces.
 REPLACED = {
-    "optimizer",
-    "learning_rate",
-    "encoding_rate",
-    "fresh_rate",
-    "weight_decay",
-    "encoding_decay",
-    "clip",
-    "beta1",
-    "beta2",
-    "epsilon",
+    "train.learning_rate",
+    "train.encoding_rate",
+    "train.fresh_rate",
+    "train.weight_decay",
+    "train.encoding_decay",
+    "train.clip",
+    "train.beta1",
+    "train.beta2",
+    "train.epsilon",
 }
-REPLACED |= {"schedule", "warmup_steps", "decay_to", "decay_share"}
-
+REPLACED |= {"train.schedule", "train.warmup_steps", "train.decay_to", "train.decay_share"}
 _STACKED = re.compile(r"(.*)\.stacks\.(\d+)\.(.*)")
 
 
@@ -134,13 +132,6 @@ def by_layer(
 def learns(config: TrainConfig, name: str) -> bool:
     """Whether the weight of this name is trained, or else frozen."""
     return config.only is None or config.only in name.split(".")
-
-
-def require_unset(given: Iterable[str]) -> None:
-    """Raises if one of these config keys, which the user set or swept, is replaced by `optimizer=`."""
-    for key in given:
-        section, _, name = key.removeprefix("sweep.").partition(".")
-        require(section != "train" or name not in REPLACED, f"{key} cannot apply: optimizer= replaces it")
 
 
 def _direction(config: TrainConfig) -> tuple[str, optax.GradientTransformation]:

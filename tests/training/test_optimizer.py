@@ -9,6 +9,7 @@ import optax
 import pytest
 
 from pe_jax import storage
+from pe_jax.api import training
 from pe_jax.config import loading
 from pe_jax.config.sections import Config, TrainConfig
 from pe_jax.errors import UserError
@@ -116,9 +117,10 @@ def test_a_key_that_would_be_ignored_is_refused(settings, message):
 
 
 def test_so_is_one_that_the_users_own_replaces():
-    optimizer.require_unset(["train.steps", "train.only", "model.norm_epsilon"])
+    kept = {"train.steps": 5, "train.only": "norm", "model.norm_epsilon": 1e-5}
+    training._experiment(None, kept, None, optax.sgd(0.1))
     with pytest.raises(UserError, match=r"sweep.train.clip cannot apply: optimizer= replaces it"):
-        optimizer.require_unset(["sweep.train.clip"])
+        training._experiment(None, {"sweep.train.clip": [1, 2]}, None, optax.sgd(0.1))
 
 
 def test_a_line_search_is_given_the_loss(tiny):
