@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.distributed import global_state as _job
+from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -22,6 +22,7 @@ from pe_jax.digests import sha256
 from pe_jax.errors import RunError, UserError, require
 
 _ENDING = "pe_jax/ending"
+_job: Any = distributed.global_state
 _rounds = itertools.count()
 
 
@@ -52,13 +53,13 @@ def exchange(value: Any = None, topic: str = "waiting") -> list[Any]:
     if count() == 1:
         return [json.loads(json.dumps(value))]
     key, pause = f"pe_jax/{next(_rounds)}", 0.002
-    _store().key_value_set(f"{key}/values/{index()}", json.dumps([index(), topic, value]))
+    _job.client.key_value_set(f"{key}/values/{index()}", json.dumps([index(), topic, value]))
     tally(f"{key}/arrived", 1)
     while tally(f"{key}/arrived") < count():
         if cause := ending():
             raise RunError(f"host {cause.host}: {cause.message}")
         time.sleep(pause := min(1.5 * pause, 0.25))
-    found = sorted(json.loads(text) for _, text in _store().key_value_dir_get(f"{key}/values"))
+    found = sorted(json.loads(text) for _, text in _job.client.key_value_dir_get(f"{key}/values"))
     for host, theirs, _ in found:
         require(
             theirs == found[0][1],
@@ -111,25 +112,21 @@ def end(status: int, message: str) -> Ending:
     """Tells the others that this host cannot go on. Returns the first such report, which may be another's."""
     own = Ending(index(), status, message)
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # the key can be set only once
-        _store().key_value_set(_ENDING, json.dumps(own))
+        _job.client.key_value_set(_ENDING, json.dumps(own))
     return ending() or own
 
 
 def ending() -> Ending | None:
     """What the first host that could not go on has reported."""
     try:
-        return Ending(*json.loads(_store().key_value_try_get(_ENDING)))
+        return Ending(*json.loads(_job.client.key_value_try_get(_ENDING)))
     except jax.errors.JaxRuntimeError:  # the key is not set
         return None
 
 
 def tally(name: str, add: int = 0) -> int:
     """A count that all hosts share."""
-    return _store().key_value_increment(name, add)
-
-
-def _store() -> Any:
-    return _job.client
+    return _job.client.key_value_increment(name, add)
 
 
 def _differences(first: dict[str, str], second: dict[str, str], host: int, most: int = 4) -> str:

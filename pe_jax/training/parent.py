@@ -29,12 +29,13 @@ class Teacher:
     """Its transformer, computing in the new run's dtype and on its kernels. No checkpoint holds it.
 
     Attributes:
+        source: The model that it comes from.
         shapes: The shapes and shardings of its weights.
     """
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
-        self._source, self._config, self._mesh = find(config), config, mesh
-        like, ours = self._source.abstract_model(), config.model
+        self.source, self._config, self._mesh = find(config), config, mesh
+        like, ours = self.source.abstract_model(), config.model
         theirs = dataclasses.replace(like.body.config, dtype=ours.dtype, attention=ours.attention)
         sizes = like.vocab_size, config.train.length
         self.structure, shapes = weights.split(
@@ -42,17 +43,13 @@ class Teacher:
         )
         self.shapes = sharding.placed(shapes, mesh)
 
-    @property
-    def step(self) -> int | None:
-        return self._source.step
-
     def load(self) -> weights.Weights:
         """Raises if the run has begun with other weights, since resuming would then change what it learns."""
-        loaded, folder = self._source.model(self._mesh).body, storage.path(self._config.run_dir)
+        loaded, folder = self.source.model(self._mesh).body, storage.path(self._config.run_dir)
         if run.is_run(folder) and (begun := run.Run(folder)).step is not None:
             first = begun.manifest.get("teacher_step")
             require(
-                first == self.step,
-                f"{folder} learns from step {first} of {self._source.name}, which is now at step {self.step}",
+                first == self.source.step,
+                f"{folder} learns from step {first} of {self.source.name}, which is now at step {self.source.step}",
             )
         return weights.split(loaded)[1]

@@ -119,7 +119,7 @@ class Trainer:
             "attention": "; ".join(preflight.describe(self._choices)),
         }
         if program.teacher:
-            facts["teacher_step"] = program.teacher.step
+            facts["teacher_step"] = program.teacher.source.step
         with hosts.together():
             if hosts.is_leader():
                 run.describe(folder, self.config, task.dataset, facts, start)
