@@ -22,7 +22,7 @@ def cosine(bin, length=32):
 def test_the_spectrum_of_two_slow_waves_and_a_fast_one():
     table = (
         np.outer(cosine(1), 3 * np.eye(8)[0])
-        + np.outer(cosine(2), 2 * np.eye(8)[5])
+        + np.outer(cosine(2), np.eye(8)[5])
         + np.outer(cosine(20), np.eye(8)[7])
     )
     rows = spectrum.evaluate(built({"body.encoding.table": table + 7}, **STREAMS), SAMPLE)
@@ -72,8 +72,8 @@ def test_structure_targets_and_a_stream_that_holds_only_position():
 def test_ridge_agrees_with_least_squares_on_an_augmented_system():
     x, y = np.split(np.random.default_rng(0).standard_normal((20, 5)), [3], axis=1)
     z = (x - x.mean(0)) / x.std(0)
-    solved = np.linalg.lstsq(np.vstack([z, 2 * np.eye(3)]), np.vstack([y - y.mean(0), np.zeros((3, 2))]))[0]
-    np.testing.assert_allclose(ridge.predict(x, y, x, strength=4), z @ solved + y.mean(0), atol=1e-5)
+    solved = np.linalg.lstsq(np.vstack([z, np.eye(3)]), np.vstack([y - y.mean(0), np.zeros((3, 2))]))[0]
+    np.testing.assert_allclose(ridge.predict(x, y, x), z @ solved + y.mean(0), atol=1e-5)
 
 
 def test_a_probe_reads_the_span_that_it_is_given_and_a_control_exposes_memory():
