@@ -128,10 +128,14 @@ class Bound(base.Task):
     def __init__(
         self, own: Task | type[Task], config: base.TaskConfig, data: DataConfig, length: int
     ) -> None:
-        own = _instance(own) if isinstance(own, type) else own
+        self._name = (own if isinstance(own, type) else type(own)).__name__
+        try:
+            own = own() if isinstance(own, type) else own
+        except TypeError as error:
+            raise UserError(f"cannot make a {self._name}: {error}") from None
         require(isinstance(own, Task), f"a task is a name or a pe.Task, not {own!r:.60}")
         super().__init__(config, data, length)
-        self.own, self._name = copy.copy(own), type(own).__name__
+        self.own = copy.copy(own)
         object.__setattr__(self.own, "length", length)  # even of a frozen dataclass
         self.vocab_size = getattr(own, "vocab_size", 0)
         require(self.vocab_size > 0, f"{self._name} needs a vocab_size")
@@ -252,18 +256,11 @@ class _InMemory(Dataset):
         self.manifest["separated"] = True
 
 
-def load(name: str) -> Task:
-    """Imports FILE.py, and makes an instance of its CLASS."""
+def load(name: str) -> type[Task]:
+    """Imports FILE.py, and gives its CLASS."""
     file, own = Config(name).file, name.rpartition(":")[2]
     require(file and file.is_file(), f"the task's file {file} does not exist")
     members = vars(parse.import_file(file)).items()
     known = {key: x for key, x in members if isinstance(x, type) and issubclass(x, Task) and x is not Task}
     require_choice(f"pe.Task in {file}:", own, known)
-    return _instance(known[own])
-
-
-def _instance(kind: type[Task]) -> Task:
-    try:
-        return kind()
-    except TypeError as error:
-        raise UserError(f"cannot make a {kind.__name__}: {error}") from None
+    return known[own]

@@ -106,4 +106,4 @@ def test_a_file_names_its_tasks(tmp_path):
     (tmp_path / "mine.py").write_text("import pe_jax as pe\nclass Mine(pe.Task):\n    arrays = len")
     for name, message in {"Mien": "did you mean 'Mine'", "Mine": "cannot make a Mine: .*losses"}.items():
         with pytest.raises(UserError, match=message):
-            own.load(f"{tmp_path}/mine.py:{name}")
+            own.Bound(own.load(f"{tmp_path}/mine.py:{name}"), own.Config(name), DataConfig(), 6)
