@@ -109,8 +109,8 @@ def test_an_entrant_is_not_given_the_scores_of_its_scalings():
 
 def test_an_entrant_is_not_trained_on_other_text_than_its_rivals(tmp_path):
     (tmp_path / "books").mkdir()
-    for page in ROOT.glob("docs/guides/*.md"):
-        (tmp_path / "books" / f"{page.stem}.txt").write_bytes(page.read_bytes())
+    for number, page in enumerate(sorted(ROOT.glob("docs/guides/*.md"))):
+        (tmp_path / "books" / f"{number}.txt").write_bytes(page.read_bytes())
     with pytest.raises(pe.UserError, match="not the text that the stored rows were trained on"):
         runpy.run_path(str(ROOT / "studies/league.py"))["main"]("rope", str(tmp_path), str(tmp_path / "runs"))
     assert not (tmp_path / "runs").exists()
