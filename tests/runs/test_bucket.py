@@ -211,7 +211,8 @@ class Job:
             yield hosts
 
     def _objects(self):
-        return {(key, each["ETag"]) for key, each in self._other.find(str(self._folder), detail=True).items()}
+        listing = self._other.find(str(self._folder), detail=True)  # which may hold the folder, as it appears
+        return {(key, entry["ETag"]) for key, entry in listing.items() if entry["type"] == "file"}
 
     def saved(self):
         return max(checkpoints.steps(self._folder / "checkpoints"), default=0)
