@@ -102,6 +102,7 @@ def test_the_automatic_choice_takes_any_vmap():
 def test_a_packed_window_lowers_to_cudnns_own_calls(monkeypatch):
     cudnn_card.install(monkeypatch, "NVIDIA H100 PCIe", "9.0")
     inputs, options = parity.example(pe.PoPE(), dataclasses.replace(SMALL, length=127, packed=True, window=5))
+    options |= {"implementation": "cudnn"}  # by default, packed rows go to `gpu` where there is one
     step = jax.jit(jax.grad(lambda inputs: pe.attention(**inputs, **options).astype(jnp.float32).sum()))
     text = step.trace(inputs).lower(lowering_platforms=("cuda",)).as_text().replace("\\22", "")
     assert set(re.findall(r"__cudnn\$(\w+)", text)) == {"fmhaSoftmax", "fmhaSoftmaxBackward"}
