@@ -29,7 +29,9 @@ def theirs(peer: torch.nn.Module, reader: Reader) -> Callable[[], torch.Tensor]:
     """Takes a step after the same context, and gives its logits."""
     cache, tokens = transformers.DynamicCache(config=peer.config), torch.ones(len(reader.lengths), 1).long()
     for layer, (own,) in enumerate(reader.caches):
-        cache.update(*(torch.tensor(np.asarray(x)[0, :, :, : reader.filled]) for x in own.mixer.keys[:2]), layer)
+        cache.update(
+            *(torch.tensor(np.asarray(x)[0, :, :, : reader.filled]) for x in own.mixer.keys[:2]), layer
+        )
 
     @torch.inference_mode()
     def step() -> torch.Tensor:

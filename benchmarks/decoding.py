@@ -50,7 +50,9 @@ def reading(model: LanguageModel, reader: Reader) -> Callable[[], object]:
     """Only sums the weights and the cache, which no step can beat by much."""
     total = jax.jit(lambda arrays: sum(x.sum() for x in arrays))
     weights = jax.tree.leaves(model)
-    return lambda: total([*weights, *(x for stage in reader.caches for own in stage for x in own.mixer.keys[:2])])
+    return lambda: total(
+        [*weights, *(x for stage in reader.caches for own in stage for x in own.mixer.keys[:2])]
+    )
 
 
 def lowered_step(config: ModelConfig, mesh: Any, batch: int, capacity: int) -> tuple[Any, list[LayerCache]]:

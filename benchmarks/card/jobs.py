@@ -134,7 +134,9 @@ def decode(
         return jax.tree.map(lambda x: x.astype(config.dtype), whole)
 
     def addresses() -> list[int]:
-        return [x.unsafe_buffer_pointer() for stage in reader.caches for own in stage for x in own.mixer.keys[:2]]
+        return [
+            x.unsafe_buffer_pointer() for stage in reader.caches for own in stage for x in own.mixer.keys[:2]
+        ]
 
     made, rounds = make(), 3
     for context, batch in itertools.product(contexts, batches):

@@ -47,6 +47,12 @@ def evaluate(
     return [row]
 
 
+def short_requests(tokens: Tokens, short: int, block: int) -> list[scoring.Request]:
+    """For `tokens[short + 1 :]`, a block at a time, each after only `short` tokens."""
+    starts = range(short + 1, len(tokens), block)
+    return [scoring.Request(tokens[start - short : start + block], short) for start in starts]
+
+
 def _edges(tokenizer: Tokenizer, tokens: Tokens, text: str) -> np.ndarray:
     """The byte of the text at which each token starts, and its end. A tokenizer may add a space before it."""
     edges = np.append(0, np.cumsum(tokenizer.byte_lengths[tokens]))
@@ -103,8 +109,7 @@ class LongPPL(base.ScaledModelEvaluation):
     def keys(self, evaluator: LoadedModel, short: int, text: str) -> np.ndarray:
         """Which bytes of the text lie in a key token. The first `short` tokens are never key."""
         (tokens,), block = evaluator.documents([text]), self.block or max(short // 4, 1)
-        starts = range(short + 1, len(tokens), block)  # a block at a time, each after only `short` tokens
-        requests = [scoring.Request(tokens[start - short : start + block], short) for start in starts]
+        requests = short_requests(tokens, short, block)
         whole, *parts = scoring.score(evaluator.model, [scoring.Request(tokens, short + 1), *requests])
         gains = np.concatenate([[], *(each.losses for each in parts)]) - whole.losses
         is_key = np.append(np.zeros(short, bool), (gains > self.gain) & (whole.losses < self.loss))
