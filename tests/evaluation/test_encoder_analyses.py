@@ -22,7 +22,7 @@ def cosine(bin, length=32):
 def test_the_spectrum_of_two_slow_waves_and_a_fast_one():
     table = (
         np.outer(cosine(1), 3 * np.eye(8)[0])
-        + np.outer(cosine(2), np.eye(8)[5])
+        + np.outer(cosine(2), 2 * np.eye(8)[5])
         + np.outer(cosine(20), np.eye(8)[7])
     )
     rows = spectrum.evaluate(built({"body.encoding.table": table + 7}, **STREAMS), SAMPLE)
