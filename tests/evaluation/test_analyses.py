@@ -11,7 +11,16 @@ from scipy.spatial import distance as distances
 
 from pe_jax.data.tokenizers import Bytes
 from pe_jax.errors import UserError
-from pe_jax.evaluation.analyses import distance, divergence, entropy, mass, probes, readout, similarity
+from pe_jax.evaluation.analyses import (
+    distance,
+    divergence,
+    entropy,
+    mass,
+    probes,
+    readout,
+    samples,
+    similarity,
+)
 from pe_jax.evaluation.analyses.samples import Sample
 from pe_jax.evaluation.measures import retrieval
 from pe_jax.models import capture, weights
@@ -125,8 +134,27 @@ def test_a_head_that_compares_like_with_like_reads_lag_from_a_moving_average():
     like, unlike = readout.by_head(rows)[2:]
     assert like["gap"] == pytest.approx(0.75 * 128**0.5, rel=0.15) == -unlike["gap"]
     assert like["alignment"] > 20 * like["random"] < -unlike["alignment"]
-    assert like["random"] == pytest.approx(1 / 256, rel=0.3)
     assert max(row["lag"] for row in rows if row["layer"] == 0) == 3
+
+
+def test_alignment_is_the_cosine_of_whole_matrices_over_several_batches(monkeypatch):
+    monkeypatch.setattr(samples, "_TOKENS_AT_ONCE", 64)
+    model = toys.model(encoding="nope", layers=1)
+    (layer,) = capture.layers(model, SAMPLE.tokens)
+    x = np.asarray(layer.inputs.x, float)
+    moments = {d: np.einsum("bti,btj->ij", x[:, 16:], x[:, 16 - d : 32 - d]) for d in range(17)}
+    contrast = sum(moments[d] for d in (1, 2, 3, 4)) - sum(moments[d] for d in (8, 11, 13, 16))
+
+    def cosine(query, key):
+        return 1 - distances.cosine((query @ key.T).ravel(), contrast.ravel())
+
+    queries = np.split(np.asarray(layer.mixer.query.kernel[...], float), 4, axis=1)
+    keys = np.split(np.asarray(layer.mixer.key.kernel[...], float), 2, axis=1)
+    rows = readout.by_head(readout.evaluate(toys.subject(model), SAMPLE))
+    expected = [cosine(query, keys[head // 2]) for head, query in enumerate(queries)]
+    assert [row["alignment"] for row in rows] == pytest.approx(expected, abs=1e-5)
+    drawn = [cosine(*pair) for pair in RNG.standard_normal((4000, 2, *keys[0].shape))]
+    assert rows[0]["random"] == pytest.approx(np.sqrt(np.mean(np.square(drawn))), rel=0.04)
 
 
 def test_the_mean_logit_of_a_bias_is_that_bias():

@@ -4,11 +4,13 @@ With no encoding, a head's mean logit at lag d is the inner product of W_Q W_K^T
 G(d) = mean of x_t x_(t-d)^T, times the scale. We know only a summary of the paper, so the details are ours.
 """
 
-import collections
+import dataclasses
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 from matplotlib.figure import Figure
 
 from pe_jax.errors import require
@@ -23,52 +25,64 @@ from pe_jax.models.mixers.attention import Projections
 from pe_jax.rows import Metric, Rows, Summary
 
 _NEAR = (1, 2, 3, 4)
-_DRAWS = 32
+
+
+@dataclasses.dataclass
+class _Sums:
+    """One layer's figures, summed over the batches so far."""
+
+    kind: str
+    lags: np.ndarray
+    logits: Any = 0.0  # [2, heads, lags]: the sum of the visible logits, and their count
+    contrast: Any = 0.0  # [width, width]
+    overlaps: Any = 0.0  # [heads]: the inner product of W_Q W_K^T with the contrast
+    sizes: Any = 0.0  # [heads]: the norm of W_Q W_K^T, which is the same for every batch
+
+    def add(self, layer: Captured) -> None:
+        require(isinstance(layer.mixer, Projections), "the read-out needs a model with one residual stream")
+        self.logits += _by_lag(layer, self.lags)
+        contrast, overlaps, self.sizes = jax.device_get(_against_contrast(layer.mixer, layer.inputs.x))
+        self.contrast += contrast
+        self.overlaps += overlaps
 
 
 def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progress) -> Rows:
-    """One row for each layer, head and lag that the layer sees. All but `logit` are the head's."""
-    length = sample.tokens.shape[1]
-    contrasts: dict[int, Any] = collections.defaultdict(float)
-    logits, projections = collections.defaultdict(list), {}
-    for layer in samples.captured(loaded, sample.tokens, progress):
-        lags = samples.log_spaced(max(min(length // 2, (layer.kind.window or length) - 1), 1))
-        logits[layer.number].append(_by_lag(layer, lags))
-        contrasts[layer.number] += lag_contrast(np.asarray(layer.inputs.x, np.float32))
-        projections[layer.number] = str(layer.kind), lags, _projections(layer)
+    """One row for each layer, head and lag that the layer sees. All but `logit` are the head's.
 
-    rows, rng = [], np.random.default_rng(0)
-    for number, (kind, lags, (queries, keys)) in projections.items():
-        sums, counts = np.sum(logits[number], axis=0)
-        contrast, shape = contrasts[number], (_DRAWS, 2, *queries[0].shape)
-        drawn = [alignment(query, key, contrast) for query, key in rng.standard_normal(shape)]
-        for head, pair in enumerate(zip(queries, keys, strict=True)):
-            means = {int(lag): s / n for lag, s, n in zip(lags, sums[head], counts[head], strict=True) if n}
-            about = {"run": loaded.name, "layer": number, "kind": kind, "head": head}
-            about |= {
-                "alignment": alignment(pair[0], pair[1], contrast),
-                "random": np.sqrt(np.mean(np.square(drawn))),
-            }
+    `alignment` is the cosine between W_Q W_K^T and the lag contrast. Above 0, the head prefers what is near.
+    """
+    length = sample.tokens.shape[1]
+    layers: dict[int, _Sums] = {}
+    for layer in samples.captured(loaded, sample.tokens, progress):
+        farthest = max(min(length // 2, (layer.kind.window or length) - 1), 1)
+        layers.setdefault(layer.number, _Sums(str(layer.kind), samples.log_spaced(farthest))).add(layer)
+
+    rows = []
+    for number, sums in layers.items():
+        contrast_size = np.sqrt(np.square(sums.contrast).sum())
+        alignments = sums.overlaps / np.maximum(sums.sizes * contrast_size, 1e-30)
+        # Gaussian projections favour no direction among the width^2, so their mean square cosine is 1 / width^2.
+        random = 1 / len(sums.contrast)
+        for head, (totals, counts) in enumerate(zip(*sums.logits, strict=True)):
+            means = {int(lag): s / n for lag, s, n in zip(sums.lags, totals, counts, strict=True) if n}
+            about = {"run": loaded.name, "layer": number, "kind": sums.kind, "head": head}
+            about |= {"alignment": float(alignments[head]), "random": random}
             rows += [
                 about | {"lag": lag, "logit": x, "gap": x - means[max(means)]} for lag, x in means.items()
             ]
     return rows
 
 
-def lag_contrast(x: Float[np.ndarray, "B T D"]) -> Float[np.ndarray, "D D"]:
+def lag_contrast(x: Float[Array, "B T D"]) -> Float[Array, "D D"]:
     """The lag moment at lags 1 to 4, less that at four lags from a quarter to half of the length."""
     length, half = x.shape[1], x.shape[1] // 2
+
+    def mean_earlier_state(lags: Any) -> Array:
+        return jnp.stack([x[:, half - lag : length - lag] for lag in lags if lag <= half]).mean(axis=0)
+
     far = np.linspace(length // 4, half, 4).round().astype(int)
-    near, distant = (
-        np.mean([x[:, half - d : length - d] for d in lags if d <= half], 0) for lags in (_NEAR, far)
-    )
-    return np.tensordot(x[:, half:], near - distant, axes=([0, 1], [0, 1])) / (len(x) * (length - half))
-
-
-def alignment(query: Float[np.ndarray, "D d"], key: Float[np.ndarray, "D d"], contrast: np.ndarray) -> float:
-    """The cosine between W_Q W_K^T and the lag contrast. Above 0, the head prefers what is near."""
-    size = np.sqrt(np.sum((query.T @ query) * (key.T @ key))) * np.linalg.norm(contrast)
-    return float(np.sum(query * (contrast @ key)) / max(size, 1e-30))
+    difference = mean_earlier_state(_NEAR) - mean_earlier_state(far)
+    return jnp.einsum("bti,btj->ij", x[:, half:], difference) / (len(x) * (length - half))
 
 
 def by_head(rows: Rows) -> Rows:
@@ -90,26 +104,33 @@ def _by_lag(layer: Captured, lags: np.ndarray) -> Float[np.ndarray, "2 H lags"]:
     return np.array([found.sum(axis=(0, 2), where=is_visible, dtype=float), is_visible.sum(axis=(0, 2))])
 
 
-def _projections(layer: Captured) -> tuple[np.ndarray, np.ndarray]:
-    """W_Q and W_K for each query head, with the gains of any `model.qk_norm`, as [H, D, head width]."""
-    attention: Any = layer.mixer
-    width = layer.inputs.q.shape[-1]
-    require(isinstance(attention, Projections), "the read-out needs a model with one residual stream")
+@jax.jit
+def _against_contrast(attention: Projections, x: Float[Array, "B T D"]) -> tuple[Array, Array, Array]:
+    """The lag contrast, each head's inner product of W_Q W_K^T with it, and each head's norm of W_Q W_K^T."""
+    config, width = attention.config, x.shape[-1]
+    queries = _kernel(attention.query, attention.query_norm)
+    queries = queries.reshape(
+        width, config.num_kv_heads, -1, config.head_width
+    )  # by the keys that they share
+    keys = _kernel(attention.key, attention.key_norm).reshape(width, config.num_kv_heads, config.head_width)
+    with jax.default_matmul_precision("highest"):
+        contrast = lag_contrast(x.astype(jnp.float32))
+        overlaps = jnp.einsum("ikgd,ikd->kg", queries, jnp.einsum("ij,jkd->ikd", contrast, keys))
+        query_grams = jnp.einsum("ikgd,ikge->kgde", queries, queries)
+        key_grams = jnp.einsum("ikd,ike->kde", keys, keys)
+        sizes = jnp.sqrt(jnp.einsum("kgde,kde->kg", query_grams, key_grams))
+    return contrast, overlaps.ravel(), sizes.ravel()
 
-    def matrices(linear: Any, norm: Any) -> np.ndarray:
-        gains = 1 if norm is None else np.resize(np.asarray(norm.scale[...], float), linear.out_features)
-        gains += isinstance(norm, variants.OffsetRMSNorm)  # whose gain is 1 + scale
-        return (
-            (np.asarray(linear.kernel[...], float) * gains)
-            .reshape(linear.in_features, -1, width)
-            .swapaxes(0, 1)
-        )
 
-    queries, keys = (
-        matrices(attention.query, attention.query_norm),
-        matrices(attention.key, attention.key_norm),
-    )
-    return queries, np.repeat(keys, len(queries) // len(keys), axis=0)
+def _kernel(linear: Any, norm: Any) -> Float[Array, "D features"]:
+    """W_Q or W_K, with the gains of any `model.qk_norm`."""
+    kernel = linear.kernel[...].astype(jnp.float32)
+    if norm is None:
+        return kernel
+    gains = norm.scale[...].astype(jnp.float32) + isinstance(
+        norm, variants.OffsetRMSNorm
+    )  # its gain is 1 + scale
+    return kernel * jnp.resize(gains, (1, linear.out_features))
 
 
 class Readout(Analysis):
