@@ -180,7 +180,7 @@ class Attention(nnx.MultiHeadAttention):
     def _whole_pass(self, x: Array, positions: Any, segments: Any, options: dict[str, Any]) -> Array:
         if positions is not None:
             places = positions
-        elif segments is None or self.encoding.shift_invariant:
+        elif segments is None or (self.encoding.shift_invariant and not self.encoding.has("output")):
             places = jax.lax.broadcasted_iota(jnp.int32, x.shape[:2], 1)
         else:
             places = document_positions(jnp.asarray(segments))

@@ -392,6 +392,34 @@ class Encoding:
         """
         return logits
 
+    def output(
+        self, params: Params, out: Float[Array, "T D_v"], positions: Int[Array, "T"], context: Context
+    ) -> Float[Array, "T D_v"]:
+        """Maps each query's result, on its own, after attention and outside the kernels.
+
+        With `value`, it lets values carry relative position: rotate each value by its position, and rotate the
+        result back by the query's.
+
+        Args:
+            params: What `init` returned, for all heads.
+            out: One head's results, which are weighted means of its values.
+            positions: The queries' positions.
+            context: The head's number, and facts about the call.
+
+        Returns:
+            The results, in the same shape.
+
+        Example:
+            >>> import pe_jax as pe
+            >>> class Fading(pe.Encoding):
+            ...     def output(self, params, out, positions, context):
+            ...         return out / (1.0 + positions[:, None])
+            >>> q = k = v = jnp.ones((1, 2, 1, 1))
+            >>> pe.attention(q, k, v, encoding=Fading(), is_causal=True).ravel().tolist()
+            [1.0, 0.5]
+        """
+        return out
+
     def attend(self, params: Params, call: Call) -> Attended:
         """Replaces the one call of attention by several, each on a range of lags and with positions of its own.
 

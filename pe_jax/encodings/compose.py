@@ -123,6 +123,12 @@ class Composite(Encoding):
             logits = part.score(own, logits, own_rows, own_cols, context)
         return logits
 
+    def output(self, params: Params, out: Array, positions: Array, context: Context) -> Array:
+        """The parts run last to first, so that each can undo what its `value` did."""
+        for _, part, part_params in reversed(list(self._each(params))):
+            out = part.output(part_params, out, positions, context)
+        return out
+
     def attend(self, params: Params, call: Call) -> Attended:
         raise UserError(
             f"a part of {self} splits attention, so it must wrap the others and not be joined to them"

@@ -12,7 +12,7 @@ class NoPE(Encoding):
 
 def acts_within(encoding: Encoding) -> bool:
     """Whether attention runs any of its hooks."""
-    return any(map(encoding.has, ("transform", "attend", *KERNEL_HOOKS)))
+    return any(map(encoding.has, ("transform", "attend", "output", *KERNEL_HOOKS)))
 
 
 def in_attention(encoding: Encoding) -> Encoding:

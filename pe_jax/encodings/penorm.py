@@ -42,7 +42,7 @@ class PeNorm(Encoding):
 
     def __post_init__(self) -> None:
         require_at_most("penorm", self, length=LONGEST)
-        others = "tag", "value", "prepare", "query", "key", "lag_bias", "score"
+        others = "tag", "value", "prepare", "query", "key", "lag_bias", "score", "output"
         is_absolute = (
             isinstance(self.of, Encoding) and self.of.has("input") and not any(map(self.of.has, others))
         )

@@ -11,7 +11,7 @@ from pe_jax.encodings.coordinates import Coordinates
 
 
 class Context(NamedTuple):
-    """What the `query`, `key`, `lag_bias` and `score` hooks know about the call. They see one head.
+    """What the `query`, `key`, `lag_bias`, `score` and `output` hooks know about the call. They see one head.
 
     Attributes:
         head: Its number in the whole model, however that is sharded. In `key` it is a KV head's.

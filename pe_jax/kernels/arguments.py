@@ -80,7 +80,8 @@ def resolve(
     if consecutive and layout.shift is not None:
         check_length(encoding, max(layout.shift + length, kv_length))
     rows, cols = layout.places((positions, kv_positions), (segment_ids, kv_segment_ids), is_causal)
-    if consecutive and not encoding.shift_invariant:  # within a segment, the lags stay those of the indices
+    reads_absolute_positions = not encoding.shift_invariant or encoding.has("output")
+    if consecutive and reads_absolute_positions:  # within a segment, the lags stay those of the indices
         rows, cols = layout.within_documents(rows, cols)
     for places in (rows, cols):
         check_positions(encoding, places.positions)

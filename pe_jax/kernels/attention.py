@@ -10,7 +10,7 @@ from pe_jax.encodings.base import Encoding, Params, Side
 from pe_jax.encodings.coordinates import Coordinates
 from pe_jax.encodings.nope import NoPE, in_attention
 from pe_jax.errors import require
-from pe_jax.kernels import arguments, dispatch, regions, sharded, softmax
+from pe_jax.kernels import arguments, dispatch, hooks, regions, sharded, softmax
 from pe_jax.kernels.call import Operands, Options, Result
 
 
@@ -58,8 +58,8 @@ def attention(
         q: Queries, in float32, bfloat16 or float16.
         k: Keys. Each KV head serves H / H_kv consecutive query heads.
         v: Values, which may have a width of their own.
-        encoding: Its `transform`, `attend`, `query`, `key`, `lag_bias` and `score` hooks are applied. One that
-            acts only elsewhere, such as `Sinusoidal`, raises.
+        encoding: Its `transform`, `attend`, `query`, `key`, `lag_bias`, `score` and `output` hooks are applied.
+            One that acts only elsewhere, such as `Sinusoidal`, raises.
         params: What `encoding.init` returned.
         positions: The queries' positions. By default those in `kv_positions` where the queries stand, or
             without those, offset plus index. With segments, they count from the start of each.
@@ -152,5 +152,5 @@ def serve(implementation: str | None, options: Options, operands: Operands) -> R
     kernel = functools.partial(sharded.attend, functools.partial(dispatch.attend, implementation))
     out, lse = regions.attend(kernel, options, operands)
     if lse is not None and operands.sinks is not None:
-        return softmax.with_sinks(out, lse, operands.sinks)
-    return out, lse
+        out, lse = softmax.with_sinks(out, lse, operands.sinks)
+    return hooks.map_outputs(options, operands, out), lse

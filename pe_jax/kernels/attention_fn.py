@@ -54,6 +54,7 @@ def attention_fn(
         not (encoding.has("prepare") or encoding.has("value")),
         f"{encoding} reads the layer's input, which Flax does not pass on: use pe.nnx.Attention",
     )
+    require(not encoding.has("output"), f"{encoding} maps the output of attention: use pe.nnx.Attention")
     has_places = "window" in options or acts_within(encoding)
 
     def attend(

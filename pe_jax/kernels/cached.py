@@ -74,7 +74,7 @@ class Scores(Encoding):
         return self.whole.lag_horizon
 
     def has(self, hook: str) -> bool:
-        return hook in ("lag_bias", "score") and self.whole.has(hook)
+        return hook in ("lag_bias", "score", "output") and self.whole.has(hook)
 
     def init(self, key: PRNGKeyArray, **sizes: Any) -> Params:
         return self.whole.init(key, **sizes | {"head_dim": self.head_dim})
@@ -84,3 +84,6 @@ class Scores(Encoding):
 
     def score(self, params: Params, logits: Array, rows: Tokens, cols: Tokens, context: Context) -> Array:
         return self.whole.score(params, logits, rows, cols, context)
+
+    def output(self, params: Params, out: Array, positions: Array, context: Context) -> Array:
+        return self.whole.output(params, out, positions, context)

@@ -35,6 +35,33 @@ def map_queries_and_keys(options: Options, operands: Operands) -> Operands:
     return operands._replace(q=q, k=k)
 
 
+def map_outputs(
+    options: Options, operands: Operands, out: Float[Array, "B T H D_v"]
+) -> Float[Array, "B T H D_v"]:
+    """The result of a whole call with the `output` hook applied. It keeps its dtype, and padding stays zero."""
+    encoding = options.encoding
+    if not encoding.has("output"):
+        return out
+
+    def apply(out: Array, params: Params, rows: Sequence, first_head: Array) -> Array:
+        def one_head(x: Array, positions: Array, head: Array) -> Array:
+            mapped = encoding.output(params, x.astype(jnp.float32), positions, options.context(head))
+            require_shape(mapped, x.shape, f"{encoding}'s output hook turns {x.shape} into {mapped.shape}")
+            return mapped.astype(x.dtype)
+
+        all_heads = jax.vmap(jax.vmap(one_head, (1, None, 0), 1), (0, 0, None))
+        heads = first_head + jnp.arange(out.shape[2], dtype=jnp.int32)
+        if rows.segments is None:
+            return all_heads(out, rows.positions, heads)
+        is_real = (rows.segments != 0)[..., None, None]
+        filled = jnp.where(is_real, out, 1)  # a hook may normalise what it is given
+        return jnp.where(is_real, all_heads(filled, rows.positions, heads), 0)
+
+    if jax.sharding.get_abstract_mesh().explicit_axes:  # hooks do not state the shardings of their arrays
+        apply = jax.sharding.auto_axes(apply, out_sharding=jax.typeof(out).sharding)
+    return apply(out, operands.params, operands.rows, operands.first_head)
+
+
 def in_float32(operands: Operands) -> Operands:
     q, k, v = (x.astype(jnp.float32) for x in (operands.q, operands.k, operands.v))
     return operands._replace(q=q, k=k, v=v)

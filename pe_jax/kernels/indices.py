@@ -18,6 +18,8 @@ def will_do(encoding: Encoding, params: Params, prepared: Prepared, layer: Layer
     """
     if layer.segment_ids is None or not encoding.shift_invariant:
         return encoding.shift_invariant
+    if encoding.has("output"):  # it must see the positions that `value` saw
+        return False
     untested = users_own(encoding)
     if any(part.has(hook) for part in untested for hook in _READ_POSITIONS):
         return False

@@ -128,7 +128,8 @@ def _padded(rows: Coordinates, cols: Coordinates, segments: Any, kv_segments: An
 def _remainder(encoding: Encoding, *trees: dict) -> tuple[Any, ...]:
     """The encoding, its parameters and its side values, less the parts whose work is now done."""
     if not isinstance(encoding, Composite):
-        is_done = encoding.has("transform") and not any(map(encoding.has, ("attend", *KERNEL_HOOKS)))
+        later_hooks = "attend", "output", *KERNEL_HOOKS
+        is_done = encoding.has("transform") and not any(map(encoding.has, later_hooks))
         return (Applied(str(encoding)), *({} for _ in trees)) if is_done else (encoding, *trees)
     parts = {
         str(n): _remainder(part, *(tree.get(str(n), {}) for tree in trees))

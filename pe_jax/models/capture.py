@@ -123,13 +123,18 @@ def row_logits(kind: LayerKind, attention: Attention, inputs: Layer, rows: Array
 
 
 def _implied_logits(options: Options, operands: Operands) -> Float[Array, "B H S"]:
-    """One query's, however the encoding makes its output: a key's weight is the output's slope in its value."""
+    """One query's, however the encoding makes its output.
+
+    A key's weight is the length of the output's gradient in its value, which a rotation of the output leaves alone.
+    """
     k = hooks.repeat_heads(operands.k, operands.q.shape[2]).astype(jnp.float32)
 
     def total(v: Array) -> tuple[Array, Any]:
         own = operands._replace(q=operands.q.astype(jnp.float32), k=k, v=v)
         out, lse = regions.attend(reference.attend, options, own)
-        return out.sum(), lse
+        return out[..., 0].sum(), lse
 
-    weights, lse = jax.grad(total, has_aux=True)(jnp.zeros_like(k[..., :1]))
-    return (jnp.log(weights[..., 0]) + lse).mT
+    values = jnp.zeros((*k.shape[:3], operands.v.shape[3]))
+    gradients, lse = jax.grad(total, has_aux=True)(values)
+    log_weights = jax.nn.logsumexp(2 * jnp.log(jnp.abs(gradients)), axis=-1) / 2  # squares would underflow
+    return (log_weights + lse).mT

@@ -177,10 +177,10 @@ class ModelConfig:
 
     def enforce_contract(self, length: int) -> None:
         """Raises if an encoding of the user's own breaks the contract, in a layer of this model's sizes."""
-        sizes = contract.Sizes(
-            self.heads, self.num_kv_heads, self.head_width, self.width, length, self.causal
-        )
-        contract.enforce([kind.encoding for kind in self.pattern(length)], sizes)
+        contract.enforce([kind.encoding for kind in self.pattern(length)], self.layer_sizes(length))
+
+    def layer_sizes(self, length: int) -> contract.Sizes:
+        return contract.Sizes(self.heads, self.num_kv_heads, self.head_width, self.width, length, self.causal)
 
     def with_global(self, encoding: str) -> str:
         """The line for `encoding`, with this one added in each layer that sees the whole sequence."""

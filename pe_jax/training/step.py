@@ -16,6 +16,7 @@ from pe_jax.errors import require, require_choice
 from pe_jax.kernels import dispatch
 from pe_jax.kernels.sharded import BATCH, CONTEXT, FSDP, TENSOR
 from pe_jax.models import sharding, weights
+from pe_jax.models.frozen import frozen_weights
 from pe_jax.models.weights import Weights
 from pe_jax.tasks.base import Batch, Task
 from pe_jax.training import compiler, inheritance, mixed_precision, parent
@@ -49,6 +50,7 @@ class Program:
             _check_mesh(config)
             self.abstract_model = jax.eval_shape(self._new_model, self.seed_and_step(0))
             self.structure, names = weights.split(self.abstract_model)
+            self._frozen = frozen_weights(self.abstract_model, config.train.length)
             if config.train.only is not None:
                 parts = {part for name in names for part in name.split(".") if not part.isdigit()}
                 require_choice("train.only", config.train.only, sorted(parts))
@@ -135,6 +137,7 @@ class Program:
         model = self.structure.merge(optax.apply_updates(state.weights, updates))  # type: ignore[arg-type]
         model.project()
         _, updated = weights.split(model)
+        updated |= {name: state.weights[name] for name in self._frozen}  # which no optimiser may decay
 
         metrics = {
             "loss": loss,

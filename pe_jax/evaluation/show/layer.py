@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from pe_jax.encodings.base import Layer, apply_input
 from pe_jax.errors import require
-from pe_jax.kernels import arguments, reference, regions
+from pe_jax.kernels import arguments, hooks, reference, regions
 from pe_jax.kernels.checks import support
 from pe_jax.models import capture
 from pe_jax.models.config import ModelConfig
@@ -77,7 +77,9 @@ class UntrainedLayer:
             call = self.attention.bind(layer, self.kind, TokenInfo.from_segments(layer.x))[0].keywords
             narrow = {name: call[name].astype(jnp.bfloat16) for name in "qkv"}
             refusals.update(support.refusals(*arguments.resolve(**call | narrow)))
-            return regions.attend(reference.attend, *arguments.resolve(**call))[0]
+            options, operands = arguments.resolve(**call)
+            out, _ = regions.attend(reference.attend, options, operands)
+            return hooks.map_outputs(options, operands, out)
 
         with jax.default_device(jax.devices("cpu")[0]):
             counted: Any = jax.jit(attend).lower(layer).cost_analysis()

@@ -15,6 +15,7 @@ from pe_jax.encodings.compose import users_own
 from pe_jax.encodings.nope import in_attention
 from pe_jax.errors import require
 from pe_jax.kernels.attention import attention
+from pe_jax.kernels.checks import frozen
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +90,11 @@ class _Probe:
             params, q, k, v, positions=positions, segment_ids=segments, side=side, kv_side=kv_side
         )
 
+    def frozen(self) -> tuple:
+        """For each of `params`, whether the hooks read it only under `stop_gradient`."""
+        inputs = self.x, self.positions, np.ones_like(self.positions)
+        return frozen.mask(lambda params: self.run(params, *inputs), self.params)
+
     def output(self, x: Any = None, positions: Any = None, segments: Any = None) -> np.ndarray:
         x, positions = self.x if x is None else x, self.positions if positions is None else positions
         segments = np.ones_like(positions) if segments is None else segments
@@ -112,7 +118,7 @@ def _starts_in_range(probe: _Probe) -> None:
 
 
 def _learns(probe: _Probe) -> None:
-    """Gradients are finite, with padding too, and reach every parameter."""
+    """Gradients are finite, with padding too, and reach every parameter that is not frozen."""
     segments = (probe.positions < max(probe.length - 2, 2)).astype(np.int32)
     stride = max(min(probe.sizes.length, probe.limit) // probe.length, 1)
     # A parameter may act only at a distance.
@@ -121,8 +127,9 @@ def _learns(probe: _Probe) -> None:
     gradients, d_x = grad(probe.params, probe.x)
     if not all(np.isfinite(g).all() for g in jax.tree.leaves((gradients, d_x))):
         raise Violation("a gradient is not finite; `score` and `lag_bias` must be finite on masked pairs too")
-    for path, gradient in jax.tree.leaves_with_path(gradients):
-        if not np.any(gradient):
+    are_frozen = jax.tree.leaves(probe.frozen())
+    for (path, gradient), is_frozen in zip(jax.tree.leaves_with_path(gradients), are_frozen, strict=True):
+        if not (is_frozen or np.any(gradient)):
             raise Violation(f"the parameter {jax.tree_util.keystr(path[1:])} gets no gradient")
 
 
@@ -215,6 +222,12 @@ def violations(encoding: Encoding, sizes: Sizes = Sizes()) -> list[Violation]:  
             except Violation as violation:
                 breaches.append(violation)
     return breaches
+
+
+def frozen_parameters(encoding: Encoding, sizes: Sizes) -> tuple:
+    """For each parameter of `init_input`, and for each of `init`, whether it is read only under `stop_gradient`."""
+    with jax.set_mesh(None):
+        return _Probe(encoding, sizes).frozen()
 
 
 def enforce(encodings: Iterable[Encoding], sizes: Sizes) -> None:
