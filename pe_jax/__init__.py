@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from pe_jax import nnx as nnx
     from pe_jax._library import *  # noqa: F403
     from pe_jax.api import evaluate as evaluate
+    from pe_jax.api import list_runs as list_runs
     from pe_jax.api import report as report
     from pe_jax.api import show as show
+    from pe_jax.api import status as status
     from pe_jax.api import sweep as sweep
     from pe_jax.api import train as train
     from pe_jax.tasks.own import Task as Task
@@ -30,8 +32,10 @@ else:
         if name in ("data", "nnx", "runs"):
             return importlib.import_module(f"pe_jax.{name}")
         # These are not in `__all__`, as they need the trainer's packages.
-        if name in ("evaluate", "report", "show", "sweep", "train"):
+        if name in ("evaluate", "list_runs", "report", "show", "sweep", "train"):
             return getattr(importlib.import_module("pe_jax.api"), name)
+        if name == "status":  # which needs no JAX
+            return importlib.import_module("pe_jax.runs.progress").status
         if name == "Task":
             return importlib.import_module("pe_jax.tasks.own").Task
         if name == "__all__":

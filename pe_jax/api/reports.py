@@ -22,6 +22,7 @@ from pe_jax.reports.groups import DIVERGED, UNFINISHED, Member, Training
 from pe_jax.reports.layout import Layout, Report
 from pe_jax.reports.tables import flags, in_words
 from pe_jax.rows import Rows
+from pe_jax.run_layout import METRICS
 from pe_jax.runs import metrics, run
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.problems import Problems
@@ -133,7 +134,7 @@ def _members(names: Sequence[str], notes: list[str]) -> Iterator[Member]:
 
 def _stages(stored: run.Run, known: dict[str, str], notes: list[str]) -> Iterator[Member]:
     """The run as it was before each extension, where it has results from then, and as it is now."""
-    folder, steps, curve = stored.folder, stored.config.train.steps, metrics.read(stored.folder / run.METRICS)
+    folder, steps, curve = stored.folder, stored.config.train.steps, metrics.read(stored.folder / METRICS)
     last_logged = max((row["step"] for row in curve), default=0)
     now = stored.step or last_logged  # it may be copied without its weights
     if stored.diverged_at is not None:

@@ -11,12 +11,14 @@ import optax
 from etils import epath
 
 from pe_jax import hosts, objects, storage
-from pe_jax.config import loading
+from pe_jax.config import loading, reuse
 from pe_jax.config.sections import Config, leaves
 from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
 from pe_jax.errors import RunError, require
-from pe_jax.runs import Trained, sources, sweeps
+from pe_jax.rows import Rows
+from pe_jax.runs import Trained, progress, sources, sweeps
+from pe_jax.runs.run import Run
 from pe_jax.tasks.own import Task
 from pe_jax.training.loop import Diverged
 from pe_jax.training.optimizer import REPLACED
@@ -63,6 +65,7 @@ def sweep(
     task: Task | type[Task] | str | None = None,
     optimizer: optax.GradientTransformation | None = None,
     on_metrics: OnMetrics | None = None,
+    index: int | None = None,
 ) -> list[Trained]:
     """Trains each run of a sweep in turn. All are checked before the first one trains.
 
@@ -75,6 +78,8 @@ def sweep(
         task: As for `train`.
         optimizer: As for `train`.
         on_metrics: As for `train`. It gets one run's rows after another's.
+        index: Trains only the run that has this index in `list_runs`, in the folder that the whole sweep gives it.
+            Several processes may each train one at the same time.
 
     Returns:
         The runs, arm by arm, in the order of the product of the lists.
@@ -84,7 +89,56 @@ def sweep(
         rows = pe.evaluate("length", runs, lengths=[128, 1024])
     """
     experiment = _experiment(config, settings, task, optimizer)
-    return run_all(experiment.runs, on_metrics, folder=experiment.folder)
+    return run_all(experiment.runs, on_metrics, folder=experiment.folder, index=index)
+
+
+def list_runs(
+    config: str | os.PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    task: Task | type[Task] | str | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+) -> Rows:
+    """Lists the runs of a sweep, as `pe-jax train --list` does. It trains nothing, and writes nothing.
+
+    Args:
+        config: As for `sweep`.
+        settings: As for `sweep`.
+        task: As for `sweep`.
+        optimizer: As for `sweep`.
+
+    Returns:
+        A row for each run, with its `index`, its folder as `run`, and its `state`. The states are those of `status`,
+        and "other settings" for a folder that holds a different run.
+
+    Example:
+        settings = {"sweep.seed": [0, 1, 2]}
+        for row in pe.list_runs("lm_tiny", settings):
+            if row["state"] == "not started":
+                pe.sweep("lm_tiny", settings, index=row["index"])
+    """
+    return listing(_experiment(config, settings, task, optimizer).runs)
+
+
+def listing(configs: Sequence[Config]) -> Rows:
+    """The rows of `list_runs`."""
+    return [
+        {"index": index, "run": config.run_dir, "state": _state(config)}
+        for index, config in enumerate(configs)
+    ]
+
+
+def _state(config: Config) -> str:
+    """The state of the run that `config` asks for, which may be longer than the stored one, or another run."""
+    folder = storage.path(config.run_dir)
+    stored = progress.of_run(folder)
+    if stored["state"] in (progress.NOT_STARTED, progress.UNREADABLE):
+        return stored["state"]
+    is_past_the_end = (stored["saved_step"] or 0) > config.train.steps
+    if is_past_the_end or not reuse.can_resume(Run(folder).written, config):
+        return "other settings"
+    is_extended = stored["state"] == progress.FINISHED and stored["steps"] < config.train.steps
+    return progress.STOPPED if is_extended else stored["state"]
 
 
 class RunsDiverged(RunError):
@@ -96,18 +150,27 @@ class RunsDiverged(RunError):
 
 
 def run_all(
-    configs: Sequence[Config], on_metrics: OnMetrics | None = None, *, folder: epath.Path | None = None
+    configs: Sequence[Config],
+    on_metrics: OnMetrics | None = None,
+    *,
+    folder: epath.Path | None = None,
+    index: int | None = None,
 ) -> list[Trained]:
     """Trains each run. One that diverges does not stop the others: `RunsDiverged` is raised after the last.
 
     All trainers are made first, so that a mistake in any shows before the first one trains. The sweep's `folder`
-    keeps the order of the runs.
+    keeps the order of all the runs, even if `index` picks one of them to train.
     """
+    directories = [storage.path(config.run_dir) for config in configs]
+    if index is not None:
+        is_known = isinstance(index, int | np.integer) and 0 <= index < len(configs)
+        require(is_known, f"no run has the index {index!r}: this sweep's go from 0 to {len(configs) - 1}")
+        configs = [configs[index]]
     trainers = [Trainer(config, _own_optimizer(config), on_metrics) for config in configs]
     if folder is not None:
         with hosts.together():
             if hosts.is_leader():
-                sweeps.record_order(folder, [storage.path(config.run_dir) for config in configs])
+                sweeps.record_order(folder, directories)
     finished, failures = [], []
     for config, trainer in zip(configs, trainers, strict=True):
         try:

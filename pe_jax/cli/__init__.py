@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from pe_jax import evaluation
 from pe_jax.cli import parsing
-from pe_jax.cli.commands import COMMANDS, Eval
+from pe_jax.cli.commands import COMMANDS, Eval, Status
 from pe_jax.errors import explain, printable
 
 _format_warning = warnings.formatwarning
@@ -50,6 +50,8 @@ def _run(argv: list[str]) -> int | None:
     paths = [given[key] for key, option in declared.items() if option.is_path]
 
     module = importlib.import_module(f"{__name__}.{name}")
+    if command is Status:  # which runs without JAX
+        return module.main(*arguments)
     with importlib.import_module(f"{__name__}.job").joined(program, given, paths):
         return module.main(*arguments)
 

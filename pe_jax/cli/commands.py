@@ -36,6 +36,16 @@ class Configured(Options):
 class Train(Configured, Hosts):
     """train a model, or each run of a sweep; the same command resumes"""
 
+    list: bool = option("print each run's index, state and folder, and train nothing", False)
+    json: bool = option("with --list, print JSON", False)
+    index: int | None = option("train only this run of --list, as a job array's task does", metavar="I")
+
+
+class Status(Json):
+    """show each run's state, step, last loss, speed and time left"""
+
+    folders: Sequence[str] = positional("a run's or a sweep's directory, or a folder of those", "FOLDER", "+")
+
 
 class Eval(Json, Hosts):
     """evaluate runs and public models, for a table, JSON and a plot"""
@@ -141,5 +151,17 @@ class Check(Json):
     interpret: bool = option("also run the Pallas kernels on the CPU, slowly", False)
 
 
-_ALL: list[type[Options]] = [Train, Eval, Generate, Attention, Export, Report, Show, Prepare, Plan, Check]
+_ALL: list[type[Options]] = [
+    Train,
+    Status,
+    Eval,
+    Generate,
+    Attention,
+    Export,
+    Report,
+    Show,
+    Prepare,
+    Plan,
+    Check,
+]
 COMMANDS = {command.name(): command for command in _ALL}

@@ -13,15 +13,9 @@ from pe_jax.config.sections import is_free_on_resume
 from pe_jax.data.config import paths
 from pe_jax.digests import sha256
 from pe_jax.errors import require
-
-FORMAT = 1
-MANIFEST, CONFIG = "run.json", "config.yaml"
+from pe_jax.run_layout import CONFIG, FORMAT, MANIFEST, is_run
 
 PATH_KEYS = ("run_dir", "init_from", "data.path", "data.validation_path", "data.cache_dir", "data.parser")
-
-
-def is_run(folder: epath.Path) -> bool:
-    return folder.is_dir() and (folder / MANIFEST).exists()
 
 
 def of_sweep(points: list[dict[str, Any]]) -> list[str]:

@@ -42,6 +42,17 @@ def placed(
     return found
 
 
+def can_resume(old: Config, new: Config) -> bool:
+    """Whether the settings allow it. Only a trainer, which reads the data and the user's code, can be sure."""
+    stored = flatten(dataclasses.asdict(old))
+    with_code = {"model.encoding": new.model.code_files, "task.name": new.task_file}
+    for key, value in flatten(dataclasses.asdict(new)).items():
+        is_loose = is_free_on_resume(key) or (key in _LEFT_TO_THE_DATA and not value) or with_code.get(key)
+        if not is_loose and stored.get(key) not in (value, _absolute(value) if key in _PATHS else value):
+            return False
+    return True
+
+
 def _stored(
     folder: epath.Path, taken: Collection[epath.Path], read: Callable[[epath.Path], Config]
 ) -> Iterator[tuple[epath.Path, Config]]:

@@ -25,6 +25,8 @@ from pe_jax import hosts, storage
 from pe_jax.config.sections import TrainConfig
 from pe_jax.errors import RunError, UserError, require
 from pe_jax.models import weights
+from pe_jax.run_layout import is_finished_checkpoint
+from pe_jax.run_layout import saved_steps as steps
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +35,6 @@ FORMAT = 1
 _KEPT = "kept"  # a file in a checkpoint that is never to be removed
 
 Items = dict[str, PyTree]  # the parts of a checkpoint, which load separately
-
-
-def steps(folder: epath.Path) -> list[int]:
-    """The steps that have a finished checkpoint, oldest first. Nothing is changed."""
-    return sorted(int(path.name) for path in storage.children(folder) if _is_finished(path))
 
 
 def place(folder: epath.Path) -> epath.Path:
@@ -89,7 +86,7 @@ def set_aside_after(folder: epath.Path, step: int) -> None:
     Saves that never finished are removed. Later checkpoints are damaged, and move to `damaged/`.
     """
     for path in storage.children(folder):
-        if not _is_finished(path):
+        if not is_finished_checkpoint(path):
             if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", path.name):
                 path.rmtree()
         elif int(path.name) > step:
@@ -222,11 +219,6 @@ def _unwrapped() -> Iterator[None]:
         while isinstance(error.__cause__, Exception):
             error = error.__cause__
         raise error from None
-
-
-def _is_finished(path: epath.Path) -> bool:
-    """A local checkpoint gets its name when it is finished. A bucket cannot rename, so there it is marked."""
-    return path.name.isdecimal() and (storage.is_local(path) or (path / "commit_success.txt").exists())
 
 
 def _load(path: epath.Path, like: Items) -> Items:

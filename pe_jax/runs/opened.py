@@ -26,6 +26,7 @@ from pe_jax.models import capture, precision, weights
 from pe_jax.models.generation import Sampling
 from pe_jax.models.language import LanguageModel
 from pe_jax.models.pattern import entries
+from pe_jax.run_layout import METRICS
 from pe_jax.runs import export, held, metrics, run, sources
 from pe_jax.tasks.own import Task
 
@@ -53,7 +54,7 @@ class Trained:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`. A public model has none."""
-        return [] if self.directory is None else metrics.read(self.directory / run.METRICS)
+        return [] if self.directory is None else metrics.read(self.directory / METRICS)
 
     @property
     def module(self) -> Any:

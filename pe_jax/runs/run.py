@@ -15,7 +15,6 @@ from jax.sharding import Mesh
 
 from pe_jax import __version__, hosts, objects, storage
 from pe_jax.config import files, loading
-from pe_jax.config.names import CONFIG, FORMAT, MANIFEST, is_run
 from pe_jax.config.sections import Config, TrainConfig, flatten, is_free_on_resume
 from pe_jax.data import prepare, text, tokenizers
 from pe_jax.data.prepared import mixture
@@ -24,11 +23,10 @@ from pe_jax.data.readers import parsers
 from pe_jax.errors import UserError, require
 from pe_jax.models import sharding, weights
 from pe_jax.models.hf import public
+from pe_jax.run_layout import CHECKPOINTS, CONFIG, FORMAT, MANIFEST, RESULTS, is_run
 from pe_jax.runs import checkpoints, code, lock, optimizers, sweeps
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.base import Task
-
-METRICS, CHECKPOINTS, RESULTS = "metrics.jsonl", "checkpoints", "results"
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "sentencepiece", "numpy")
 

@@ -14,16 +14,16 @@ MANIFEST = ".pe-jax-sweep.json"
 def record_order(folder: epath.Path, runs: Sequence[epath.Path]) -> None:
     """Keeps the order of these runs. If they are only a part of the sweep, those that are new go last."""
     names = [_name(run, folder) for run in runs if folder in (run, run.parent)]
-    recorded = _recorded(folder)
-    if not set(recorded) <= set(names):
-        names = list(dict.fromkeys([*recorded, *names]))
-    if len(names) > 1 and names != recorded:
+    earlier = recorded(folder)
+    if not set(earlier) <= set(names):
+        names = list(dict.fromkeys([*earlier, *names]))
+    if len(names) > 1 and names != earlier:
         storage.write_json(folder / MANIFEST, {"format": FORMAT, "runs": names})
 
 
 def in_order(folder: epath.Path, runs: Iterable[epath.Path]) -> list[epath.Path]:
     """The runs in the order that was recorded. Any others follow, in the order that they were given."""
-    places = {name: place for place, name in enumerate(_recorded(folder))}
+    places = {name: place for place, name in enumerate(recorded(folder))}
     return sorted(runs, key=lambda run: places.get(_name(run, folder), len(places)))
 
 
@@ -32,7 +32,8 @@ def _name(run: epath.Path, folder: epath.Path) -> str:
     return "." if run == folder else run.name
 
 
-def _recorded(folder: epath.Path) -> list[str]:
+def recorded(folder: epath.Path) -> list[str]:
+    """The names of the runs, in order, whether or not they have started. A dot names the folder itself."""
     path = folder / MANIFEST
     names = storage.read_manifest(path, FORMAT, "runs")["runs"] if path.exists() else []
     is_whole = isinstance(names, list) and all(isinstance(name, str) for name in names)

@@ -14,7 +14,7 @@ from pe_jax.config.sections import Config, Stage
 from pe_jax.errors import RunError
 from pe_jax.models.checked import with_checked_kernels
 from pe_jax.models.weights import Weights
-from pe_jax.runs import checkpoints, run
+from pe_jax.runs import checkpoints, heartbeat, run
 from pe_jax.tasks.base import Batch
 from pe_jax.training import batches, signals, trackers
 from pe_jax.training.monitor import Monitor
@@ -52,19 +52,22 @@ class Loop:
         """Trains from `state`, which has had `start` steps, to the last step."""
         train, last = self.config.train, self.config.train.steps
         programs = dict(zip(train.stages, self.programs, strict=True))
-        # Every length is compiled now, so that one which cannot be stops the run at once.
-        ahead = zip(train.stages, self.lowered, strict=True)
-        train_steps = {stage: lowered.compile() for stage, lowered in ahead if stage.steps.stop > start}
         over_hosts = hosts.maximum(self.programs[-1].mesh)
 
         with contextlib.ExitStack() as stack:
+            listeners: list[trackers.OnMetrics] = []
+            if hosts.is_leader():
+                listeners.append(stack.enter_context(heartbeat.beating(self.folder, start, last)))
+            # Every length is compiled now, so that one which cannot be stops the run at once.
+            ahead = zip(train.stages, self.lowered, strict=True)
+            train_steps = {stage: lowered.compile() for stage, lowered in ahead if stage.steps.stop > start}
             received = stack.enter_context(signals.collected())
             saver = stack.enter_context(
                 contextlib.closing(checkpoints.Saver(self.folder / run.CHECKPOINTS, train))
             )
             stream = stack.enter_context(contextlib.closing(self._batches(start)))
             monitor = stack.enter_context(Monitor(self.programs[-1], self.folder, start))
-            listeners = [monitor.record, *self._trackers(stack, start)]
+            listeners += [monitor.record, *self._trackers(stack, start)]
             hosts.exchange(topic="about to train")  # compiling and loading take some hosts longer
             with monitor.paused(start):
                 initial_scores = self._evaluate(state, 0) if start == 0 and self.config.init_from else {}

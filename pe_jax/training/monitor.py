@@ -14,7 +14,8 @@ from rich import progress
 from pe_jax import hosts
 from pe_jax.console import stderr
 from pe_jax.kernels import chips
-from pe_jax.runs import metrics, run
+from pe_jax.run_layout import METRICS
+from pe_jax.runs import metrics
 from pe_jax.training.step import Program
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Monitor(contextlib.ExitStack):
         self._log, self._profiler = None, self.enter_context(contextlib.ExitStack())
         if not hosts.is_leader():
             return
-        self._log = metrics.Log(folder / run.METRICS, start, tensorboard=self._config.tensorboard)
+        self._log = metrics.Log(folder / METRICS, start, tensorboard=self._config.tensorboard)
         self.callback(self._log.close)
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
         self._bar = progress.Progress(

@@ -101,3 +101,7 @@ def test_two_hosts_go_on_together_after_a_run_diverges(swept, tmp_path):
     (table, errors), _ = (processes.finish(process, 1) for process in started)
     assert [rate for rate, _ in differences(table)] == ["3e-3", "1e-3"]
     assert "1 of 3 runs diverged" in errors
+
+
+def test_status_names_the_run_that_diverged(folder):
+    assert [row["state"] for row in pe.status(folder)] == ["diverged", "finished", "finished"]
