@@ -11,7 +11,7 @@ from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.errors import require
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.models import precision, sharding, weights
-from pe_jax.runs.sources import ModelSource, Wrapper
+from pe_jax.runs.model_source import ModelSource, Wrapper
 
 
 @dataclasses.dataclass(frozen=True)
