@@ -31,6 +31,11 @@ class Parts(NamedTuple):
     def size(self) -> int:
         return sum(map(len, [self.needle, *self.distractors, self.question, self.answer]))
 
+    @property
+    def floor(self) -> float:
+        """The exact match of a model that does not solve the task: it guesses, or copies any of several facts."""
+        return 1 / (1 + len(self.others)) if self.others else self.chance
+
 
 class Problem(NamedTuple):
     """`tokens[start:]` is the answer, and `tokens[needle]` holds it too."""
@@ -40,6 +45,7 @@ class Problem(NamedTuple):
     needle: slice
     question: int  # where it starts
     chance: float
+    floor: float
     earlier: Sequence[slice] = ()  # the answers to any questions before the last
 
 
@@ -135,6 +141,7 @@ def problem(
         needle=slice(first, first + len(parts.needle)),
         question=len(text) + len(quiz),
         chance=parts.chance,
+        floor=parts.floor,
         earlier=[slice(len(text) + each.start, len(text) + each.stop) for each in answers],
     )
 

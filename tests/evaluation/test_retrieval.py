@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import pytest
@@ -32,6 +33,19 @@ def test_a_blind_model_scores_chance():
             )
         else:
             assert row["chance"] == 1 / (90_000 * (26 * 25 * 24 if row["task"] == "variable" else 1))
+
+
+def test_the_floor_is_what_copying_any_fact_scores():
+    facts = {"multikey": r"Key \w+ is (\d+)", "variable": r"Var (\w+ is \d+)"}
+    rows = retrieval.evaluate(toys.subject(toys.model(spread=0)), CELLS)
+    for row, problems in zip(rows, CELLS.values(), strict=True):
+        if row["task"] not in facts:  # to copy the only fact is to solve the task
+            assert row["floor"] == row["chance"]
+            continue
+        for problem in problems:
+            text, answer = (Bytes().decode(part) for part in np.split(problem.tokens, [problem.start]))
+            copies = re.findall(facts[row["task"]], text)
+            assert row["floor"] == copies.count(answer.strip()) / len(copies)
 
 
 def test_a_trial_has_the_same_answer_in_every_cell_and_another_with_another_seed():

@@ -79,6 +79,7 @@ def evaluate(loaded: LoadedModel, cells: Cells, progress: Progress = no_progress
             "length": length,
             "depth": depth,
             "exact_match": float(np.mean([each.is_greedy.all() for each in scored])),
+            "floor": problems[0].floor,
             "chance": problems[0].chance,
             "log_likelihood": float(np.mean([each.log_likelihood for each in scored])),
             "chance_log_likelihood": math.log(problems[0].chance),
@@ -125,7 +126,7 @@ class Retrieval(base.ScaledModelEvaluation):
     data: str | None = options.path("the filler (default: a run's validation split, or a repeated sentence)")
 
     view = View(
-        {"run": "", "task": "", "length": ",", "depth": ".0%", "exact_match": ".2f", "chance": ".0e"}
+        {"run": "", "task": "", "length": ",", "depth": ".0%", "exact_match": ".2f", "floor": ".2f"}
         | {"log_likelihood": ".2f", "chance_log_likelihood": ".2f", "trials": ","},
         plot,
         Summary(
