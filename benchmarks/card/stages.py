@@ -162,8 +162,13 @@ def decoding(setting: Setting) -> Stage:
 
 
 def indexing(setting: Setting) -> Stage:
-    """Indirect Indexing at the PoPE paper's size. It takes several turns."""
-    settings = ["indirect_indexing_paper"]
+    """The recipe of the preset `indirect_indexing`, on the PoPE paper's task.
+
+    Two runs share the card, so each has 160 seconds. That allows 40 to start, and 10 ms for each of 12,000 steps.
+    """
+    settings = ["indirect_indexing", "train.length=186", "model.attention=xla"]
+    settings += ["task.min_length=20", "task.max_length=40", "task.max_shift=15", "task.spelling=paper"]
+    settings += ["eval.every=2000", "train.checkpoint_every=2000"]
     if setting.toy:
         settings += [
             "model.layers=1",

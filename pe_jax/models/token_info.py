@@ -17,6 +17,7 @@ class TokenInfo(NamedTuple):
     coordinates: Any = None  # of an image's patches
     types: Any = None  # with `model.token_types`, each token's. By default all are 0
     repeat: Any = None  # in decoding, the running layer's place in the stacks of caches
+    mask: Any = None  # of the pairs that attention may join, as `pe.attention` takes it
 
     @classmethod
     def from_segments(cls, like: Array, segment_ids: Int[Array, "B T"] | None = None) -> "TokenInfo":

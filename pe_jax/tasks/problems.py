@@ -79,8 +79,16 @@ class Problems(Symbolic):
     def most_tokens(self, length: int) -> int:
         """In a question of this length and its answer, together."""
 
+    def example_tokens(self) -> int:
+        """The least `train.length` that holds every example."""
+        return self.most_tokens(self.config.max_length)
+
     def symbols(self) -> Symbols:
         return _symbols(self.alphabet)
+
+    def split_of(self, question: str, length: int) -> str:
+        """The one split that may ask this question."""
+        return _split_of(question)
 
     def problem(self, split: str, index: int, place: int = 0) -> Problem:
         """The one at `place` in an example. It is the same for every seed."""
@@ -101,7 +109,7 @@ class Problems(Symbolic):
         raise UserError(f"--data cannot apply: task={self.config.name} makes its own problems")
 
     def size(self, split: str) -> int:
-        needed = self.most_tokens(self.config.max_length)
+        needed = self.example_tokens()
         require(
             needed <= self.length, f"task={self.config.name} needs train.length={needed}, not {self.length}"
         )
@@ -166,7 +174,7 @@ class Problems(Symbolic):
         lengths = range(config.min_length, 1 + (config.max_length if split == "train" else config.longest))
         for _ in range(_DRAWS):
             question, answer = self.draw(rng, length := rng.choice(lengths))
-            if _split_of(question) == split:
+            if self.split_of(question, length) == split:
                 asked = self._numbers(question)
                 return [Symbols.separator, *asked, *self._numbers(answer)], 1 + len(asked), length
         raise UserError(f"task={self.config.name} has too few different problems to split: allow longer ones")

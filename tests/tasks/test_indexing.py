@@ -47,7 +47,84 @@ def test_training_never_sees_a_held_out_question_even_when_there_are_few():
     assert not (train & validation or train & test or validation & test)
 
 
-@pytest.mark.parametrize("name", ["indirect_indexing", "position_indexing", "content_indexing"])
+SHARED = "task=indirect_indexing", "task.min_length=3", "task.max_length=12", "task.max_shift=10"
+SPELLINGS = {"compact": r"([A-Za-z]+)([A-Za-z])([+-]\d+)", "paper": r"([A-Za-z]+),(.),([+-]\d+),"}
+
+
+def shared(spelling, questions=5):
+    return toys.task(*SHARED, f"task.spelling={spelling}", f"task.questions={questions}", "train.length=44")
+
+
+def asked_alone(example):
+    """Each question of an example after its string, with its answer."""
+    tokens, segments = example["tokens"], example["segment_ids"]
+    for place in np.flatnonzero(example["weights"]):
+        assert place == np.flatnonzero(segments == segments[place])[-1]
+        yield [*tokens[(segments == 1) | (segments == segments[place])], example["targets"][place]]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_of_many_questions_is_an_ordinary_problem(spelling):
+    task, shifts = shared(spelling), collections.Counter()
+    for index in range(600):
+        problems = list(asked_alone(task.example("train", index, None)))
+        assert len(problems) == 5
+        for *question, answer in problems:
+            text = task.symbols().decode(question)
+            letters, source, shift = re.fullmatch(SPELLINGS[spelling], text).groups()
+            place = letters.index(source) + int(shift)
+            assert (place >= 0, letters[place]) == (True, task.symbols().decode([answer]))
+            shifts[int(shift)] += len(letters) > 10
+    assert sorted(shifts) == list(range(-10, 11))
+    assert max(shifts.values()) < 3 * min(shifts.values())
+    for text in texts(task, "test", 50):
+        assert re.fullmatch(SPELLINGS[spelling] + ".", text)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "encoding"),
+    [
+        ("compact", "pope(phase_init=uniform)"),
+        ("paper", "learned"),
+        *(pytest.param("paper", name, marks=pytest.mark.slow) for name in ("rope", "alibi", "t5", "fire")),
+    ],
+)
+def test_many_questions_have_the_loss_that_each_has_alone(spelling, encoding):
+    task = shared(spelling)
+    config = ModelConfig(
+        encoding=encoding, layers=2, width=16, heads=2, init_scale=0.5, attention="reference"
+    )
+    model, batch = task.model(config, jax.random.key(0)), task.examples("train", range(3), [])
+    problems = [x for index in range(3) for x in asked_alone(task.example("train", index, None))]
+    padded = np.array([np.pad(tokens, (0, 20 - len(tokens))) for tokens in problems])
+    losses = jax.jit(lambda model: model.sequence_losses(padded))(model)
+    alone = sum(row[len(tokens) - 2] for row, tokens in zip(np.asarray(losses), problems, strict=True))
+    assert jax.jit(task.loss)(model, batch, None) == pytest.approx((alone, 15), rel=1e-5)
+
+
+def test_a_string_that_many_questions_share_is_never_held_out():
+    task = toys.task(
+        "indirect_indexing", "task.min_length=2", "task.max_length=2", "seed=0", "model.encoding=rope"
+    )
+    train, test = ({text[:2] for text in texts(task, split, 1000)} for split in ("train", "test"))
+    assert len(train) * len(test) > 50 * 52 * 51  # so chance alone would have made 50 meet
+    assert not train & test
+
+
+@pytest.mark.parametrize("encoding", ["fox", "rope+window(4)", "nope+conv(3)", "rope, cope", "self_extend"])
+def test_many_questions_refuse_a_layer_that_would_join_them(encoding):
+    with pytest.raises(UserError, match=r"set task\.questions=1"):
+        shared("compact").check_inputs(ModelConfig(encoding=encoding))
+    shared("compact", questions=1).check_inputs(ModelConfig(encoding=encoding))
+
+
+def test_many_questions_need_room():
+    assert shared("paper").size("train")
+    with pytest.raises(UserError, match=r"needs train\.length=50"):
+        shared("paper", questions=6).size("train")
+
+
+@pytest.mark.parametrize("name", ["indirect_indexing_paper", "position_indexing", "content_indexing"])
 def test_the_loss_is_on_the_answer_alone_and_the_longest_just_fits(name):
     task = toys.task(name)
     examples = [task.example("train", n, None) for n in range(300)]

@@ -68,6 +68,7 @@ class Attention(Mixer):
         if cache is None:
             attend, _ = self.bind(layer, kind, info)
             heads = attend(
+                mask=info.mask,
                 dropout_rate=_dropout_rate(self.config, key),
                 dropout_key=key,
                 implementation=self.config.attention,
