@@ -43,12 +43,13 @@ def mapped(call: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def attention(call: dict[str, Any], implementation: str | None) -> Array:
+def attention(call: dict[str, Any], implementation: str | None, *, heads_lie_apart: bool = False) -> Array:
     """The output of a call whose k and v came from `mapped`, or are zero.
 
     One query would be a tile of padding to the fused kernels, so by default `xla` serves it.
     """
     options, operands = arguments.resolve(**call)
+    options = dataclasses.replace(options, heads_lie_apart=heads_lie_apart)
     if maps_keys(call["encoding"]):  # filling their padding again would copy them
         operands = operands._replace(k=call["k"], v=call["v"])
     name = implementation or ("xla" if operands.q.shape[1] == 1 else None)

@@ -30,6 +30,9 @@ class Options:
     interpret: bool
     soft_cap: float | None = None
     dropout_rate: float = 0.0
+    heads_lie_apart: bool = (
+        False  # whether k and v are transposes of arrays that are stored as [B, H_kv, S, D]
+    )
 
     def context(self, head: Array) -> Context:
         return Context(head, self.num_heads, self.scale, self.is_causal)

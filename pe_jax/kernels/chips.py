@@ -1,8 +1,12 @@
 """The chips that pe_jax knows, and the one that the code being traced will run on."""
 
+import functools
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 
 class Chip(NamedTuple):
@@ -76,3 +80,16 @@ def current() -> Chip:
     if device is None or isinstance(device, str):
         device = jax.devices(device)[0]
     return Chip({"cuda": "gpu", "rocm": "gpu"}.get(device.platform, device.platform), device.device_kind)
+
+
+def multiplies_quickly(dtype: DTypeLike) -> bool:
+    """Whether the current chip has instructions for products in this dtype. If not, float32 is faster."""
+    if current().platform != "cpu" or jnp.dtype(dtype).itemsize >= 4:
+        return True
+    return dtype == jnp.bfloat16 and _cpu_has_bfloat16()
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "avx512_bf16" in description.read_text()

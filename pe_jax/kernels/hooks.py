@@ -100,12 +100,20 @@ def pad(operands: Operands, block_q: int, block_k: int) -> Operands:
     if extra_cols and cols.segments is None:
         rows, cols = (s._replace(segments=jnp.ones_like(s.positions)) for s in (rows, cols))
 
-    def extend(x: Array, extra: int, mode: str = "constant") -> Array:
-        return jnp.pad(x, [(0, 0), (0, extra), *[(0, 0)] * (x.ndim - 2)], mode) if extra else x
+    def extend(x: Array, extra: int) -> Array:
+        return jnp.pad(x, [(0, 0), (0, extra), *[(0, 0)] * (x.ndim - 2)]) if extra else x
+
+    def repeat_last(x: Array, extra: int) -> Array:
+        """The copies have no gradient, which would be zero and would take a pass over `x` to add."""
+        if not extra:
+            return x
+        extended = extend(x, extra)
+        is_added = jax.lax.broadcasted_iota(jnp.int32, extended.shape, 1) >= x.shape[1]
+        return jnp.where(is_added, jax.lax.stop_gradient(x[:, -1:]), extended)
 
     def extend_sequence(sequence: Sequence, extra: int) -> Sequence:
         segments = None if sequence.segments is None else extend(sequence.segments, extra)
-        rest = jax.tree.map(lambda x: extend(x, extra, "edge"), sequence._replace(segments=None))
+        rest = jax.tree.map(lambda x: repeat_last(x, extra), sequence._replace(segments=None))
         return rest._replace(segments=segments)
 
     def extend_pairs(x: Array) -> Array:
@@ -113,8 +121,8 @@ def pad(operands: Operands, block_q: int, block_k: int) -> Operands:
         return jnp.pad(x, [(0, extra * (size > 1)) for extra, size in zip(extras, x.shape, strict=True)])
 
     return operands._replace(
-        q=extend(q, extra_rows, "edge"),
-        k=extend(k, extra_cols, "edge"),
+        q=repeat_last(q, extra_rows),
+        k=repeat_last(k, extra_cols),
         v=extend(v, extra_cols),
         rows=extend_sequence(rows, extra_rows),
         cols=extend_sequence(cols, extra_cols),

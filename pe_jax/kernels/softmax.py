@@ -1,5 +1,6 @@
 """The online softmax, and what a call may add round it: a cap before it, sinks in it, and dropout after it."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,10 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from pe_jax.kernels import chips
 from pe_jax.kernels.call import MASKED, Options
 
 # MurmurHash3's finaliser, less its last shift, which moves only the low bits.
 _ROUNDS = ((16, 0x85EBCA6B - 2**32), (13, 0xC2B2AE35 - 2**32))
+_MOST_FOLDS = 16
 
 
 class Online(NamedTuple):
@@ -29,7 +32,7 @@ class Online(NamedTuple):
 
     def update(self, logits: Float[Array, "*N T S"], weigh_values: Callable[[Array], Array]) -> "Online":
         """With one more tile. `weigh_values` multiplies the tile's weights by its values."""
-        peak = jnp.maximum(self.peak, logits.max(axis=-1))
+        peak = jnp.maximum(self.peak, row_max(logits))
         weights = jnp.exp(logits - peak[..., None])
         decay = jnp.exp(self.peak - peak)
         out = decay[..., None] * self.out + weigh_values(weights)
@@ -40,6 +43,16 @@ class Online(NamedTuple):
         is_empty = self.total == 0
         out = self.out / jnp.where(is_empty, 1.0, self.total)[..., None]
         return out, jnp.where(is_empty, MASKED, self.peak + jnp.log(self.total))
+
+
+def row_max(x: Float[Array, "*N S"]) -> Float[Array, "*N"]:
+    """`x.max(axis=-1)`. On a CPU, jax 0.10 vectorises no reduction along a row, so the row is folded first."""
+    length = x.shape[-1]
+    if chips.current().platform != "cpu" or jax.__version_info__ >= (0, 11) or length < 32:
+        return x.max(axis=-1)
+    width = 8 * -(-length // (8 * _MOST_FOLDS))
+    starts = (min(start, length - width) for start in range(0, length, width))
+    return functools.reduce(jnp.maximum, (x[..., start : start + width] for start in starts)).max(axis=-1)
 
 
 def backward_terms(out: Array, lse: Array, d_out: Array, d_lse: Array) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ import pytest
 import pe_jax as pe
 from pe_jax.encodings import ENCODINGS
 from pe_jax.encodings.parse import parse
-from pe_jax.kernels import arguments, masks
+from pe_jax.kernels import arguments, chips, masks, softmax
 from pe_jax.kernels.call import Reach
 from pe_jax.kernels.checks import parity
 from pe_jax.kernels.checks.parity import Case
@@ -41,6 +41,36 @@ def test_every_encoding_over_several_blocks(name, strict):
 )
 def test_awkward_shapes(name, case):
     assert parity.mismatches(parse(name), "xla", case) == {}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(length=1, kv_length=37, heads=6, kv_heads=3, head_dim=24, value_dim=20, packed=True),
+        Case(length=1, kv_length=64, heads=2, kv_heads=2, dtype="bfloat16"),
+    ],
+)
+def test_one_query_reads_interleaved_heads(case):
+    inputs, options = parity.example(pe.ALiBi(), case)
+    assert tiling.plan("cpu", *arguments.resolve(**inputs, **options)).interleaved_heads == case.kv_heads
+    assert parity.mismatches(pe.ALiBi(), "xla", case) == {}
+
+
+@pytest.mark.parametrize("length", [32, 45, 128, 197, 1000])
+def test_a_folded_row_has_the_same_maximum_wherever_it_lies(length):
+    x = np.eye(length, dtype=np.float32) - 2
+    np.testing.assert_array_equal(jax.jit(softmax.row_max)(x), np.full(length, -1))
+
+
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_a_cpu_multiplies_bfloat16_only_if_it_has_the_instructions(monkeypatch, has_bfloat16):
+    monkeypatch.setattr(chips, "_cpu_has_bfloat16", lambda: has_bfloat16)
+    case = Case(length=BLOCK + 7 + has_bfloat16, batch=1, heads=2, kv_heads=1, dtype="bfloat16")
+    inputs, options = parity.example(pe.PoPE(), case)
+    text = jax.jit(lambda inputs: pe.attention(**inputs, **options)).lower(inputs).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert {"bf16" in line for line in products} == {has_bfloat16}
+    assert parity.mismatches(pe.PoPE(), "xla", case) == {}
 
 
 def test_with_an_accelerators_blocks_and_dtype(monkeypatch):

@@ -28,10 +28,11 @@ def attend(options: Options, operands: Operands) -> Result:
     kv_heads = operands.k.shape[2]
     dtype = operands.q.dtype
     platform = chips.current().platform
-    if platform == "cpu":  # which multiplies nothing narrower quickly
+    if not chips.multiplies_quickly(dtype):
         operands = hooks.in_float32(operands)
+    operands = hooks.map_queries_and_keys(options, operands)
     plan = tiling.plan(platform, options, operands)
-    padded = hooks.pad(hooks.map_queries_and_keys(options, operands), plan.block_q, plan.block_k)
+    padded = hooks.pad(operands, plan.block_q, plan.block_k)
     q, k, v, params, rows, cols, shift, first_head, dense, _ = padded
 
     def grouped(x: Array) -> Array:  # [B, H_kv, ...] -> [groups, lanes, ...]

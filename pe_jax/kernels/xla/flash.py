@@ -10,15 +10,14 @@ from jax import lax
 from jaxtyping import Array
 
 from pe_jax.encodings.base import Params
-from pe_jax.kernels import chips, residuals, softmax
+from pe_jax.kernels import residuals, softmax
 from pe_jax.kernels.call import Dense, Options
 from pe_jax.kernels.xla import tiles
+from pe_jax.kernels.xla.products import of_keys, of_values, product
 from pe_jax.kernels.xla.tiles import Columns, Lanes, Rows
 from pe_jax.kernels.xla.tiling import Plan
 
 Carry = TypeVar("Carry")
-
-_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -31,9 +30,9 @@ def attend(
         def step(tile: Columns, first_col: Array, online: softmax.Online) -> softmax.Online:
             def weigh_values(weights: Array) -> Array:
                 weights = softmax.dropped(options, weights, tiles.kept(options, rows, tile))
-                return _product("nts,nsd->ntd", weights.astype(tile.v.dtype), tile.v)
+                return of_values(plan, weights, tile.v)
 
-            products = _products(plan, rows.q, tile.k)
+            products = of_keys(plan, rows.q, tile.k)
             logits = tiles.logits(options, products, params, lanes, rows, tile, first_row - first_col)
             window = tiles.window(lanes, rows, tile, first_row, first_col)
             return online.update(tiles.mask(options, logits, lanes, rows, tile, dense, window), weigh_values)
@@ -73,21 +72,21 @@ def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Arra
                 sides = rows._replace(side=row_side), tile._replace(side=col_side)
                 return tiles.logits(options, products, params, lanes, *sides, first_row - first_col)
 
-            products = _product("ntd,nsd->nts", rows.q, tile.k)
+            products = product("ntd,nsd->nts", rows.q, tile.k)
             logits, pull_back = jax.vjp(score, products, params, rows.side, tile.side)
             weights = jnp.exp(tiles.mask(options, logits, lanes, rows, tile, dense, window) - lse[..., None])
-            d_weights = softmax.dropped(options, _product("ntd,nsd->nts", d_out, tile.v), kept)
+            d_weights = softmax.dropped(options, product("ntd,nsd->nts", d_out, tile.v), kept)
             d_logits = weights * (d_weights - delta[..., None])
             d_products, d_tile_params, d_row_side, d_tile_side = pull_back(d_logits)
             d_products = d_products.astype(tile.k.dtype)
             weights = softmax.dropped(options, weights, kept).astype(tile.k.dtype)
 
             d_cols = (
-                _add_at(d_k, _product("ndt,nts->nds", q_t, d_products), first_col, 2),
-                _add_at(d_v, _product("ndt,nts->nds", d_out_t, weights), first_col, 2),
+                _add_at(d_k, product("ndt,nts->nds", q_t, d_products), first_col, 2),
+                _add_at(d_v, product("ndt,nts->nds", d_out_t, weights), first_col, 2),
                 jax.tree.map(lambda total, part: _add_at(total, part, first_col, 1), d_col_side, d_tile_side),
             )
-            d_rows = _add(d_rows, (_product("nts,nsd->ntd", d_products, tile.k), d_row_side))
+            d_rows = _add(d_rows, (product("nts,nsd->ntd", d_products, tile.k), d_row_side))
             d_shared = _add(d_params, d_tile_params), None if d_bias is None else window.add(d_bias, d_logits)
             return (d_shared, d_cols), d_rows
 
@@ -138,13 +137,6 @@ def _sweep(
         carry = lax.fori_loop(0, count, functools.partial(one_tile, start, stride), carry)
         start += count * stride
     return carry
-
-
-def _products(plan: Plan, q: Array, k: Array) -> Array:
-    """A CPU repacks the right operand of a product, which for one query had better not be the keys."""
-    if plan.block_q > 1 or chips.current().platform != "cpu":
-        return _product("ntd,nsd->nts", q, k)
-    return lax.optimization_barrier(_product("nsd,ntd->nst", k, q)).mT
 
 
 def _first_rows(plan: Plan, rows: Rows) -> Array:

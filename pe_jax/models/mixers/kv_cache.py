@@ -75,7 +75,8 @@ class KVCache(NamedTuple):
             stack = _write(self.keys, info, new, filled % slots, filled)
             keys = _read(stack, info)
         offset = None if is_ring else filled
-        heads = cached.attention(call | keys._asdict() | {"offset": offset}, implementation)
+        whole_call = call | keys._asdict() | {"offset": offset}
+        heads = cached.attention(whole_call, implementation, heads_lie_apart=True)
         return heads, KVCache(
             stack, write_cache(self.carry, info, carry), write_cache(self.filled, info, filled + count)
         )
