@@ -1,7 +1,6 @@
 """Runs an evaluation on stored models, and keeps each run's rows with it."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import os
@@ -19,10 +18,9 @@ from pe_jax.digests import sha256_of_examples
 from pe_jax.errors import UserError, require
 from pe_jax.evaluation import labels, named, plots, results
 from pe_jax.evaluation.base import Evaluation, Job, ModelEvaluation, Progress, no_progress
-from pe_jax.models import precision
 from pe_jax.reports import naming
 from pe_jax.rows import Rows
-from pe_jax.runs import run
+from pe_jax.runs import measuring, run
 from pe_jax.runs.sources import ModelSource
 from pe_jax.training import inputs
 
@@ -60,10 +58,7 @@ def measure(evaluation: Evaluation, names: Sequence[str | ModelSource]) -> Rows:
     """Every model's rows. All inputs are checked first, and then the models are loaded one at a time."""
     require(names or not evaluation.takes_runs, f"{evaluation.name()} needs a run")
     require(not names or evaluation.takes_runs is not False, f"{evaluation.name()} takes no run")
-    picks = {
-        x.name: getattr(evaluation, x.name) for x in dataclasses.fields(Runs) if hasattr(evaluation, x.name)
-    }
-    runs, rows = Runs(names, **picks), []
+    runs, rows = Runs.of(evaluation, names), []
     with runs.on_mesh() if names and isinstance(evaluation, ModelEvaluation) else contextlib.nullcontext():
         jobs = list(evaluation.plan(runs))
         hosts.agree({f"the targets of {job.source and job.source.name}": job.targets for job in jobs})
@@ -136,13 +131,7 @@ def _recalled(evaluation: Evaluation, job: Job, made_from: str) -> Rows | None:
 
 def _measure(evaluation: Evaluation, job: Job, made_from: str, advance: Progress) -> Rows:
     source = job.source
-    loaded = source.load()  # which may fall back to an earlier step
-    hosts.agree({f"the step of {source.name}": source.step})
-    about = results.about(evaluation, job.targets, source.variant, source.step)
-    with precision.full(loaded.model):
-        # A row keeps any digest of its own: a task of the harness finds its items only as it runs.
-        rows = [row | about | row for row in job.measure(loaded, progress=advance)]
-    hosts.agree({f"the targets of {source.name}": sorted({row["targets"] for row in rows})})
+    rows = measuring.measure(evaluation, job, advance)
     if hosts.is_leader() and (folder := source.results) is not None:
         with unless_read_only("the results"):
             results.store(folder, rows, sha256_of_examples(made_from, source.checksum))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from etils import epath
 
 from pe_jax import objects, storage
-from pe_jax.api.models import Names, listed, location
+from pe_jax.api.models import Names, listed
 from pe_jax.config.sections import flatten, is_free_on_resume
 from pe_jax.digests import sha256, sha256_of_examples
 from pe_jax.errors import UserError, require
@@ -24,6 +24,7 @@ from pe_jax.reports.tables import flags, in_words
 from pe_jax.rows import Rows
 from pe_jax.run_layout import METRICS
 from pe_jax.runs import metrics, run
+from pe_jax.runs.measuring import location
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.problems import Problems
 from pe_jax.training import optimizer
@@ -80,7 +81,7 @@ def write(names: Sequence[str], out: epath.Path, chosen: Layout) -> Report:
         {x.settings["train.optimizer"]: x.optimizer for x in trainings if x.optimizer}
     )
     members = [_shortened(member, lambda text: shorten(optimizers.get(text, text))) for member in members]
-    evaluated = {result.evaluation for member in members for result in member.results}
+    evaluated = {result.evaluation for member in members for result in [*member.results, *member.earlier]}
     summaries = {name: named(name).view.summary for name in EVALUATIONS if name in evaluated}
     made = layout.report(members, summaries, list(map(shorten, notes)), chosen)
     files.write(made, out)
@@ -95,7 +96,7 @@ def _texts(member: Member) -> Iterator[str]:
     if member.training:
         yield member.name
         yield from (value for value in member.training.settings.values() if isinstance(value, str))
-    for result in member.results:
+    for result in [*member.results, *member.earlier]:
         yield from [] if member.training else [result.run.removesuffix(f" + {result.variant}")]
         yield from (result.variant or "", *(value for _, value in flags(result.settings)))
 
@@ -106,11 +107,13 @@ def _shortened(member: Member, shorten: Callable[[str], str]) -> Member:
     if training:
         settings = {key: shorten(x) if isinstance(x, str) else x for key, x in training.settings.items()}
         training = dataclasses.replace(training, settings=settings)
-    renamed = [
-        x._replace(settings=shorten(x.settings), variant=x.variant and shorten(x.variant))
-        for x in member.results
-    ]
-    return Member(shorten(member.name), renamed, training)
+
+    def renamed(stored: Sequence[results.Result]) -> list[results.Result]:
+        return [
+            x._replace(settings=shorten(x.settings), variant=x.variant and shorten(x.variant)) for x in stored
+        ]
+
+    return Member(shorten(member.name), renamed(member.results), training, earlier=renamed(member.earlier))
 
 
 def _members(names: Sequence[str], notes: list[str]) -> Iterator[Member]:
@@ -150,7 +153,7 @@ def _stages(stored: run.Run, known: dict[str, str], notes: list[str]) -> Iterato
         step = stage["step"]
         at_step = [result for result in all_results if result.step == step]
         if at_step or stage is stages[-1]:
-            history = [f"extended at step {_progress(earlier)}" for earlier in stages[:number]]
+            history = [f"extended at step {_progress(before)}" for before in stages[:number]]
             if stage is stages[-1] and stored.diverged_at is not None:
                 history.append(f"{DIVERGED} {stored.diverged_at}")
             elif step < stage["steps"]:
@@ -159,11 +162,16 @@ def _stages(stored: run.Run, known: dict[str, str], notes: list[str]) -> Iterato
             then = dataclasses.replace(
                 training,
                 settings=training.settings | {"train.steps": stage["steps"]},
-                tokens=step * stored.config.train.batch_size * stored.config.train.length,
+                tokens=step * training.tokens_per_step,
                 curve=[row for row in curve if row["step"] <= step],
                 history=tuple(history),
             )
-            yield Member(str(folder), at_step, then)
+            earlier = [result for result in all_results if result.step is not None and result.step < step]
+            yield Member(str(folder), at_step, then, earlier=earlier)
+    steps_of = collections.Counter((result.question, result.targets) for result in all_results)
+    shown |= {
+        question for (question, _), count in steps_of.items() if count > 1
+    }  # against the tokens trained
     notes += (
         f"{stale.evaluation} ({in_words(stale.settings) or 'by default'}) of {folder}"
         f"{f' + {stale.variant}' * bool(stale.variant)} is left out: "
@@ -212,6 +220,7 @@ def _training(stored: run.Run, known: dict[str, str], descendants: tuple[str, ..
         arm=config.arm,
         length=config.train.length_at(),
         optimizer=stored.manifest.get("optimizer"),
+        tokens_per_step=config.train.batch_size * config.train.length,
     )
 
 

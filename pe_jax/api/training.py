@@ -245,7 +245,9 @@ def _plain(value: Any, key: str) -> Any:
         return value._current().name_to_start_from()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, dict) and (key.startswith("arms.") or key.endswith("length_schedule")):
+    if isinstance(value, dict) and (
+        key.startswith(("arms.", "eval.also")) or key.endswith("length_schedule")
+    ):
         return value
     hint = ": make an instance of it" * dataclasses.is_dataclass(value) * isinstance(value, type)
     require(isinstance(value, str | int | float | None), f"{key} cannot be {value!r:.60}{hint}")

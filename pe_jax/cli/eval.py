@@ -26,6 +26,8 @@ def main(arguments: commands.Eval, evaluation: Evaluation) -> None:
         picture = plots.Picture(storage.path(arguments.plot))
     else:
         options = dataclasses.asdict(evaluation) | evaluation.recorded() | {"mesh": None, "trust_code": None}
+        if options.get("step") is None:
+            options.pop("step", None)
         folders = [str(options["out"])] if "out" in options else arguments.runs
         picture = default_picture(folders, evaluation.name(), options)
     show(evaluation.view, rows, picture, as_json=arguments.json)

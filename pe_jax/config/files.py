@@ -16,6 +16,7 @@ from pe_jax import values
 from pe_jax.config.sections import Config, flatten, leaves
 from pe_jax.data import text
 from pe_jax.errors import UserError, require
+from pe_jax.evaluation import listed
 from pe_jax.tasks import TASKS
 
 _LARGEST, _DEEPEST = 1 << 18, 20  # in characters, and in levels
@@ -63,8 +64,10 @@ def read(path: epath.Path) -> dict[str, Any]:
         require(key not in settings, f"{path} sets {key} twice")
         own = of_arm(key)[1] if key.startswith("arms.") else key
         is_text = own.removeprefix("sweep.") in _TEXT_KEYS or re.search(r"\$\{|:", str(spelt.get(key)))
+        is_text = is_text or own.startswith(f"{listed.KEY}.")  # whose options convert their own values
         settings[key] = spelt.get(key, value) if is_text else value
-    return {key: value for key, value in settings.items() if value != {} or key.startswith("arms.")}
+    may_be_empty = "arms.", f"{listed.KEY}."  # since a name alone says something there
+    return {key: value for key, value in settings.items() if value != {} or key.startswith(may_be_empty)}
 
 
 def of_arm(key: str) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from pe_jax.data.config import paths
 from pe_jax.data.prepared import dataset
 from pe_jax.data.readers import parsers
 from pe_jax.errors import UserError, require, unknown
+from pe_jax.evaluation import listed
 from pe_jax.models.hf import public
 from pe_jax.tasks import TASKS
 
@@ -115,7 +116,9 @@ def build(settings: dict[str, Any]) -> Config:
         *sections, last = key.split(".")
         node = tree
         for depth, section in enumerate(sections, 1):
-            node = node.setdefault(section, {})
+            if node.get(section) in (None, {}):  # an empty section gets a dict of this run's own
+                node[section] = {}
+            node = node[section]
             require(
                 isinstance(node, dict), f"cannot set {key}: {'.'.join(sections[:depth])} is not a section"
             )
@@ -182,6 +185,11 @@ def _of_run(folder: epath.Path) -> dict[str, Any]:
         "task.name": config.task.name not in TASKS,
         "train.optimizer": objects.NAME.search(config.train.optimizer),
         "data.parser": parsers.can_run_code(config.data.parser),
+    }
+    risky |= {
+        key: value not in (None, "false")
+        for key, value in stored.items()
+        if key.startswith(f"{listed.KEY}.") and key.endswith(listed.RISKY_OPTIONS)
     }
     return stored | {
         key: UserError(f"{folder} uses {stored[key]}, which could run code: name that in {key} to allow it")

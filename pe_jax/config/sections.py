@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pe_jax import objects, values
 from pe_jax.data.config import DataConfig
 from pe_jax.data.prepared.dataset import Dataset
-from pe_jax.errors import require, require_choice, require_positive
+from pe_jax.errors import UserError, require, require_choice, require_positive
 from pe_jax.evaluation.measures.schedule import EvalConfig
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.sharding import MeshConfig
@@ -62,6 +62,20 @@ def _lengths(kind: Any, value: Any, key: str) -> dict[int, int] | None:
     return dict(sorted(found.items()))
 
 
+def _profiled(kind: Any, value: Any, key: str) -> bool | tuple[str, ...]:
+    """True or false, or else ranges of steps, each of which is stored as FIRST-LAST."""
+    if str(value).strip().lower() in ("true", "false"):
+        return values.convert(bool, value, key)
+    values.refuse_grouped(str(value), key)
+    ranges = []
+    for text in values.convert(tuple[str, ...], value, key):
+        match = re.fullmatch(r"(\d{1,10})(?: ?- ?(\d{1,10}))?", text)
+        if match is None:
+            raise UserError(f"{key} must be true, false, or steps such as 100-110, not {text!r}")
+        ranges.append((int(match[1]), int(match[2] or match[1])))
+    return tuple(f"{first}-{last}" for first, last in sorted(ranges))
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainConfig:
     """The `train` section of a config. docs/reference/config.md describes each key."""
@@ -97,7 +111,7 @@ class TrainConfig:
     keep_every: int | None = None
     tensorboard: bool = False
     wandb: str | None = None
-    profile: bool = False
+    profile: bool | tuple[str, ...] = dataclasses.field(default=False, metadata={"convert": _profiled})
 
     def __post_init__(self) -> None:
         require_positive(
@@ -140,6 +154,7 @@ class TrainConfig:
             f"train.keep_every={self.keep_every} is not a multiple of train.checkpoint_every",
         )
         self._check_lengths()
+        self._check_profile()
 
     @property
     def stages(self) -> list[Stage]:
@@ -154,6 +169,22 @@ class TrainConfig:
     def length_at(self, step: int | None = None) -> int:
         """The length of that step, or of the last, which is the longest."""
         return max([self.length, *(x for n, x in (self.length_schedule or {}).items() if n <= (step or n))])
+
+    @property
+    def profiled_steps(self) -> list[range]:
+        """The ranges that `profile` names, which count steps from 1."""
+        ends = [] if isinstance(self.profile, bool) else [text.split("-") for text in self.profile]
+        return [range(int(first), int(last) + 1) for first, last in ends]
+
+    def _check_profile(self) -> None:
+        free_from = 1
+        for steps in self.profiled_steps:
+            require(
+                free_from <= steps.start < steps.stop <= self.steps + 1,
+                f"train.profile has {steps.start}-{steps.stop - 1}: each range must rise, lie within steps 1 to "
+                f"{self.steps}, and overlap no other",
+            )
+            free_from = steps.stop
 
     def _check_lengths(self) -> None:
         before, longest, tokens = self.length, self.length_at(), self.batch_size * self.length

@@ -10,6 +10,7 @@ from pe_jax import storage, values
 from pe_jax.config import files, names
 from pe_jax.config.sections import quantity
 from pe_jax.errors import require, require_choice
+from pe_jax.evaluation import listed
 
 Settings = dict[str, Any]
 
@@ -75,7 +76,7 @@ def _arms(settings: Settings) -> dict[str, Settings]:
     arms: dict[str, Settings] = {}
     for whole, value in settings.items():
         name, key = files.of_arm(whole)
-        if name and value in ({}, "{}"):
+        if name and value in ({}, "{}") and not key.startswith(f"{listed.KEY}."):
             arms.setdefault(name if files.is_section(key) else whole.removeprefix("arms."), {})
             continue
         require(

@@ -147,6 +147,11 @@ class Evaluation(Options):
 class ModelEvaluation(Evaluation):
     """An evaluation that loads models."""
 
+    step: tuple[str, ...] | None = option(
+        "score the checkpoints of these steps, or `all` that are kept (default: the newest)",
+        metavar="N,...",
+        picks_models=True,
+    )
     mesh: str | None = options.mesh()
     trust_code: bool = options.trust_code()
 

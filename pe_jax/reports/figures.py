@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pe_jax.evaluation import plots
-from pe_jax.reports.tables import Cell, Table
+from pe_jax.reports.tables import TOKENS, Cell, Table
 
 _MARKERS = "osD^vPX"  # so that lines differ in print too
 _ACROSS = 3
@@ -43,7 +43,8 @@ def _lines(table: Table, groups: Sequence[str]) -> Figure:
     panels = list(dict.fromkeys(cell[:-1] for cell in cells))
     across, down = min(len(panels), _ACROSS), math.ceil(len(panels) / _ACROSS)
     result = plots.new(2.4 + 2.6 * across, 0.5 + 2.6 * down)
-    grid = result.subplots(down, across, sharey=True, squeeze=False)
+    has_one_unit = not {"field", "measure", "metric"} & set(table.by)
+    grid = result.subplots(down, across, sharey=has_one_unit, squeeze=False)
     for axes in grid.flat[len(panels) :]:
         axes.set_visible(False)
     for panel, axes in zip(panels, grid.flat, strict=False):
@@ -82,16 +83,31 @@ def _axis(axes: Axes, table: Table) -> list[tuple[str, Any]]:
         marks = plots.length_axis(axes, trained)
     elif key == "size":
         marks = plots.mark(axes, trained, "training size")
+    elif key == TOKENS:
+        axes.set_xlabel("tokens trained")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_formatter(lambda tokens, _: _count(tokens))
     elif table.chosen:
         axes.set_xscale("log" if min(ticks) > 0 else "linear")
         marks = [("chosen", axes.plot([], [], "o", ms=9, mfc="none", mec="grey")[0])]
     else:
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    if len(ticks) <= 8 and key != "step":
+    if len(ticks) <= 8 and key != TOKENS:
         plots.ticks(axes, ticks)
     if table.baseline:
         axes.axhline(0, color="black", lw=0.8, zorder=0)
     return marks
+
+
+def _count(number: float) -> str:
+    """
+    >>> _count(800), _count(25_000), _count(2.5e9)
+    ('800', '25K', '2.5B')
+    """
+    for size, suffix in (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K"):
+        if number >= size:
+            return f"{number / size:g}{suffix}"
+    return f"{number:g}"
 
 
 def _quantity(table: Table) -> str:

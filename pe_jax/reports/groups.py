@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pe_jax.evaluation import labels
 from pe_jax.evaluation.results import IN_TRAINING, Result, distinct
 from pe_jax.reports import naming
-from pe_jax.reports.tables import Estimate, Grid, Seed, Table, in_words, summarise
+from pe_jax.reports.tables import TOKENS, Estimate, Grid, Seed, Table, in_words, summarise
 from pe_jax.rows import COUNTS, Metric, Row, Rows, Summary
 
 UNFINISHED, DIVERGED = "unfinished at step", "diverged at step"
@@ -46,6 +46,7 @@ class Training:
     length: int | None = None  # the longest that it was trained at
     tuning: Tuning | None = None
     optimizer: dict[str, str] | None = None  # the description of an Optax transformation of the user's own
+    tokens_per_step: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Member:
     results: Sequence[Result]
     training: Training | None = None
     repeats: tuple[str, ...] = ()  # the names of runs that are this one again, seed and all
+    earlier: Sequence[Result] = ()  # of the steps before that of `results`
 
 
 Groups = dict[str, list[Member]]
@@ -70,7 +72,9 @@ def group(members: Sequence[Member]) -> Groups:
         seed = (run.seed, run.parent) if run else None
         if first := seeds.get(seed):
             joined = distinct([*member.results, *first.results])
-            member = dataclasses.replace(first, results=joined, repeats=(*first.repeats, member.name))
+            earlier = distinct([*member.earlier, *first.earlier])
+            repeats = (*first.repeats, member.name)
+            member = dataclasses.replace(first, results=joined, repeats=repeats, earlier=earlier)
         seeds[seed] = member
     grouped = [list(seeds.values()) for seeds in groups.values()]
     firsts = [seeds[0] for seeds in grouped]
@@ -144,11 +148,15 @@ def differing(groups: Groups) -> Grid:
 
 
 def curves(groups: Groups) -> Table:
-    """The training loss by step."""
+    """The training loss by the tokens trained."""
+
+    def rows(run: Training) -> Rows:
+        return [{"loss": row["loss"], TOKENS: row["step"] * run.tokens_per_step} for row in run.curve]
+
     seeds = {
-        name: [Seed(n, run.curve) for n, run in enumerate(runs)] for name, runs in trainings(groups).items()
+        name: [Seed(n, rows(run)) for n, run in enumerate(runs)] for name, runs in trainings(groups).items()
     }
-    return summarise("training", "", Summary(("step",), (Metric("loss"),)), seeds)[0]
+    return summarise("training", "", Summary((TOKENS,), (Metric("loss"),)), seeds)[0]
 
 
 def tables(groups: Groups, summaries: Mapping[str, Summary]) -> list[Table]:

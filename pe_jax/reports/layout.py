@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pe_jax.errors import UserError, require, require_choice
 from pe_jax.evaluation import labels
-from pe_jax.reports import groups, paired, tuning
+from pe_jax.reports import curves, groups, paired, tuning
 from pe_jax.reports.groups import Groups, Member
 from pe_jax.reports.tables import Grid, Table
 from pe_jax.rows import Summary
@@ -41,7 +41,11 @@ def report(
     members: Sequence[Member], summaries: Mapping[str, Summary], notes: Sequence[str], layout: Layout
 ) -> Report:
     grouped = groups.group(tuning.best(members, layout.best, summaries) if layout.best else members)
-    unnamed = [*tuning.tables(grouped), *groups.tables(grouped, summaries)]
+    unnamed = [
+        *tuning.tables(grouped),
+        *groups.tables(grouped, summaries),
+        *curves.tables(grouped, summaries),
+    ]
     stems = (re.sub(r"\W+", "-", f"{table.evaluation} {table.metric}").strip("-") for table in unnamed)
     tables = dict(zip(labels.numbered(stems, "{}-{}"), unnamed, strict=True))
     row_names = _row_names(grouped, unnamed, layout.rename)
@@ -63,7 +67,7 @@ def report(
         if alone := [name for name in kept if name not in compared]:
             warnings.append(f"{' and '.join(alone)} cannot be paired with the baseline, by seed and targets.")
 
-    shown = {name: Shown(name, table.grid(), table) for name, table in tables.items()}
+    shown = {name: _shown(name, table) for name, table in tables.items()}
     overview = Shown("training-loss", groups.overview(kept), groups.curves(kept))
     settings = Shown("settings", groups.differing(kept), None)
     shown = {section.name: section for section in (overview, settings) if section.grid.rows} | shown
@@ -75,6 +79,12 @@ def report(
     ]
     exported = [tables[section.name] for section in picked if section.name in tables]
     return Report(exported, sections, list(rows.values()), warnings)
+
+
+def _shown(name: str, table: Table) -> Shown:
+    if table.is_along_tokens:
+        return Shown(name, *curves.abridged(table))
+    return Shown(name, table.grid(), table)
 
 
 def _with_differences(tables: Mapping[str, Table], baseline: str, title: str) -> dict[str, Table]:

@@ -13,6 +13,8 @@ from pe_jax.rows import Metric, Rows, Summary
 
 Cell = tuple[Any, ...]  # a value for each key of a table's `by`
 
+TOKENS = "tokens"  # the key of a table that runs along the tokens trained
+
 _MOST_COLUMNS = 8
 
 # The measures of which less, or more, is better. Any other has no best.
@@ -91,13 +93,17 @@ class Table:
     chosen: dict[str, Cell] = dataclasses.field(default_factory=dict)
 
     @property
+    def is_along_tokens(self) -> bool:
+        return self.by[-1:] == (TOKENS,)
+
+    @property
     def quantity(self) -> str:
         """The metric, less any end that only tells its table from another."""
         return self.metric.removesuffix(f" by {self.by[-1]}") if self.by else self.metric
 
     @property
     def title(self) -> str:
-        keys = " and ".join(key.replace("_", " ") for key in self.by)
+        keys = " and ".join(key.replace("_", " ") + " trained" * (key == TOKENS) for key in self.by)
         title = f"{self.subject or self.evaluation.capitalize()}: {self.quantity}"
         title += f" by {keys}" * bool(keys)
         title += f", minus that of {self.baseline}" * bool(self.baseline)
@@ -120,8 +126,8 @@ class Table:
         return dataclasses.replace(self, **changes)
 
     def words(self, cell: Cell) -> list[str]:
-        is_length = (key in ("length", "position") for key in self.by)
-        return [values.short(x) if short else str(x) for short, x in zip(is_length, cell, strict=True)]
+        spellings: dict[str, Any] = {"length": values.short, "position": values.short, TOKENS: "{:,}".format}
+        return [spellings.get(key, str)(x) for key, x in zip(self.by, cell, strict=True)]
 
     def grid(self) -> Grid:
         """A row for each group, unless that would be too wide."""
@@ -135,7 +141,7 @@ class Table:
         best = [(groups.index(group), n) for n, cell in enumerate(cells) for group in self._best(cell)]
         note = self._note(bool(best))
         if len(cells) <= _MOST_COLUMNS:
-            names = [" ".join(self.words(cell)) or self.metric for cell in cells]
+            names = [self._heading(cell) for cell in cells]
             rows = [[group, n, *row] for group, n, row in zip(groups, seeds, figures, strict=True)]
             bold = frozenset((group, 2 + cell) for group, cell in best)
             return Grid(self.title, ["group", count, *names], rows, 1, note, bold)
@@ -143,6 +149,12 @@ class Table:
         rows.append([count, *[""] * (len(self.by) - 1), *seeds])
         bold = frozenset((cell, len(self.by) + group) for group, cell in best)
         return Grid(self.title, [*self.by, *groups], rows, len(self.by), note, bold)
+
+    def _heading(self, cell: Cell) -> str:
+        words = self.words(cell)
+        if self.is_along_tokens:
+            words.insert(-1, "after")
+        return " ".join(words) or self.metric
 
     def _spec(self) -> str:
         """Differences get a fourth place if most of their intervals need it."""
@@ -158,7 +170,8 @@ class Table:
         """Those that tie as they are printed are all best, unless all tie. Unlike targets have no best."""
         if self.chosen:
             return [group for group, chosen in self.chosen.items() if chosen == cell]
-        sign = 0 if self.baseline or len(set(self.targets.values())) > 1 else direction(self.key, cell)
+        measure = cell[:-1] if self.is_along_tokens else cell
+        sign = 0 if self.baseline or len(set(self.targets.values())) > 1 else direction(self.key, measure)
         means = {
             group: sign * round(row[cell].mean, 3) for group, row in self.estimates.items() if cell in row
         }

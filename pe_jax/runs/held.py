@@ -57,10 +57,12 @@ class Held(Wrapper):
         return structure.merge({name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()})
 
     def model(self, mesh: jax.sharding.Mesh) -> Any:
-        """A module of its own, since a scaling changes one in place. On the same mesh it shares the arrays."""
-        structure, arrays = weights.split(self._loaded.model)
-        shapes = sharding.placed(weights.split(self.abstract_model())[1], mesh)
-        return structure.merge({name: jax.device_put(x, shapes[name].sharding) for name, x in arrays.items()})
+        self._source.abstract_model()  # which raises if the user's code has been edited
+        return copy_on(mesh, self._loaded.model)
+
+    def at_step(self, step: int) -> ModelSource:
+        require(not self._is_edited, f"{self.name} has no checkpoints, so a step cannot be chosen")
+        return self._source.at_step(step)
 
     def stored_dtype(self) -> str:
         if not self._is_edited:
@@ -70,6 +72,14 @@ class Held(Wrapper):
     def name_to_start_from(self) -> str:
         require(not self._is_edited, f"a run cannot start from {self.name}: export it, and start from that")
         return self._source.name_to_start_from()
+
+
+def copy_on(mesh: jax.sharding.Mesh, model: Any) -> Any:
+    """A module of its own, since a scaling changes one in place. On the same mesh it shares the arrays."""
+    structure, arrays = weights.split(model)
+    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
+    placed = sharding.placed(shapes, mesh)
+    return structure.merge({name: jax.device_put(x, placed[name].sharding) for name, x in arrays.items()})
 
 
 def _is_same(old: jax.Array, new: jax.Array) -> bool:

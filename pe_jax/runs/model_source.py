@@ -55,6 +55,10 @@ class ModelSource(abc.ABC):
         """Its name, for `init_from`. It raises if that would give a new run other weights than these."""
         return self.name
 
+    def at_step(self, step: int) -> "ModelSource":
+        """With the weights of the checkpoint that its run has kept of that step."""
+        raise UserError(f"{self.name} has no checkpoints, so a step cannot be chosen")
+
     @abc.abstractmethod
     def tokenizer(self) -> Tokenizer: ...
 

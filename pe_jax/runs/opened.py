@@ -319,6 +319,7 @@ def load(
     dtype: str | None = None,
     parser: str | None = None,
     trust_code: bool = False,
+    step: int | None = None,
 ) -> Trained:
     """Opens a run's newest whole checkpoint, or a public model, on the active mesh or else on every device.
 
@@ -330,6 +331,7 @@ def load(
         dtype: As `--dtype`: "float32" or "bfloat16", to hold the weights in and to compute in.
         parser: As `--parser`, for an encoder that reads tags.
         trust_code: Whether to import the Python files that a run names as its encoding or its task.
+        step: As `--step`: opens the checkpoint that the run has kept of this step, in place of the newest.
 
     Returns:
         The model, with its weights read.
@@ -343,6 +345,8 @@ def load(
     source = sources.one(
         os.fspath(name), trust_code=trust_code, parser=parser, objects=objects.NAME.findall(",".join(given))
     )
+    if step is not None:
+        source = source.at_step(values.convert(int, step, "step"))
     source.abstract_model()  # which raises if an object is missing
     if given:
         _require_made_with(source, given)

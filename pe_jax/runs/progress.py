@@ -92,7 +92,8 @@ def _read(folder: epath.Path) -> Row:
     if "diverged_at" in manifest:
         return row | {"state": DIVERGED}
     resumes_at = saved_step or 0
-    if resumes_at >= steps:
+    unscored = metrics.unscored(config.get("eval", {}).get("also") or (), latest)
+    if resumes_at >= steps and not unscored:
         return row | {"state": FINISHED, "seconds_left": 0}
     return row | {"state": STOPPED, "seconds_left": _seconds_for(steps - resumes_at, config, logged)}
 

@@ -55,7 +55,7 @@ class Run:
     @functools.cached_property
     def step(self) -> int | None:
         """The step of the weights that `model` last gave. Until then, that of the newest checkpoint, if any."""
-        return max(checkpoints.steps(self.folder / CHECKPOINTS), default=None)
+        return max(self.kept_steps(), default=None)
 
     @functools.cached_property
     def checksum(self) -> int | None:
@@ -65,6 +65,23 @@ class Run:
     def pin(self) -> None:
         """Has `model` give the weights that are the newest now, however the run is trained afterwards."""
         self._is_pinned = self.checksum is not None
+
+    def kept_steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+        return checkpoints.steps(self.folder / CHECKPOINTS)
+
+    def at_step(self, step: int) -> "Run":
+        """The same run, whose `model` gives the weights of this step and of no other."""
+        kept = self.kept_steps()
+        listing = ", ".join(map(str, kept[-20:])) or "none"
+        require(
+            step in kept,
+            f"{self.folder} has no checkpoint of step {step}: it has {'..., ' * (len(kept) > 20)}{listing}. "
+            "train.keep_every says which steps a run keeps",
+        )
+        run = Run(self.folder, trust_code=self._trust_code, given=self._given)
+        run.step, run._is_pinned = step, True
+        return run
 
     def is_stored(self) -> bool:
         """Whether the folder still has the weights of `step`."""

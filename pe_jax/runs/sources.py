@@ -1,6 +1,7 @@
 """From the name of a trained model, whether a run of ours or a public one, to the model and its text."""
 
 import contextlib
+import copy
 import functools
 import logging
 import os
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 class _Trained(ModelSource):
     stored: run.Run
+    _is_step_chosen = False
 
     def __init__(
         self, folder: epath.Path, trust_code: bool, parser: str | None, objects: Sequence[str] = ()
@@ -43,8 +45,18 @@ class _Trained(ModelSource):
         self.code_files, self.seed = self.stored.config.code_files, self.stored.config.seed
         self.syntax, self.diverged_at = self.stored.manifest["data"]["syntax"], self.stored.diverged_at
 
+    def at_step(self, step: int) -> ModelSource:
+        chosen = copy.copy(self)
+        chosen.stored, chosen._is_step_chosen = self.stored.at_step(step), True
+        chosen.train_length = self.stored.config.train.length_at(step)
+        return chosen
+
     def name_to_start_from(self) -> str:
         newest = run.Run(self.stored.folder)
+        require(
+            not self._is_step_chosen or newest.step == self.step,
+            f"a run can start only from the newest checkpoint of {self.stored.folder}, not from step {self.step}",
+        )
         require(
             (newest.step, newest.checksum) == (self.step, self.checksum),
             f"{self.name} has been trained since it was opened at step {self.step}: open it again",
@@ -60,7 +72,7 @@ class _Trained(ModelSource):
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
         model, steps = self.stored.model(mesh), self.stored.config.train.steps
         self.train_length = self.stored.config.train.length_at(self.step)  # which may be another step now
-        if self.step != steps:
+        if self.step != steps and not self._is_step_chosen:
             state = "is unfinished" if self.diverged_at is None else f"diverged at step {self.diverged_at}"
             log.warning("%s %s: these are its weights at step %s of %d.", self.name, state, self.step, steps)
         return model

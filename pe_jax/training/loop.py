@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Generator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from etils import epath
@@ -15,8 +15,10 @@ from pe_jax.errors import RunError
 from pe_jax.models.checked import with_checked_kernels
 from pe_jax.models.weights import Weights
 from pe_jax.runs import checkpoints, heartbeat, run
+from pe_jax.runs.metrics import unscored
 from pe_jax.tasks.base import Batch
 from pe_jax.training import batches, signals, trackers
+from pe_jax.training.evaluating import ListedEvaluations, logged_at
 from pe_jax.training.monitor import Monitor
 from pe_jax.training.step import Program, State
 
@@ -45,7 +47,8 @@ class Loop:
     folder: epath.Path
     programs: list[Program]
     lowered: list[jax.stages.Lowered]
-    evaluations: Mapping[str, Callable]
+    evaluations: Mapping[str, Callable]  # the task's own
+    listed: ListedEvaluations
     on_metrics: trackers.OnMetrics | None
 
     def run(self, state: State, start: int, teacher: Weights | None = None) -> None:
@@ -69,15 +72,24 @@ class Loop:
             monitor = stack.enter_context(Monitor(self.programs[-1], self.folder, start))
             listeners += [monitor.record, *self._trackers(stack, start)]
             hosts.exchange(topic="about to train")  # compiling and loading take some hosts longer
+            initial_scores = {}
             with monitor.paused(start):
-                initial_scores = self._evaluate(state, 0) if start == 0 and self.config.init_from else {}
+                if start == 0 and self.config.init_from:
+                    initial_scores = self._evaluate(state, 0)
+                    initial_scores |= self._evaluate_listed(self.listed.due(0), state, 0, received)
+                elif start and (due := self.listed.due(start)):  # they may have been cut short
+                    row = logged_at(self.folder, start)
+                    if row and (missing := unscored(due, row)):
+                        _log(listeners, row | self._evaluate_listed(missing, state, start, received))
 
             previous = None
             for step, (stage, batch) in enumerate(monitor.timing(stream), start + 1):
                 program = programs[stage]
-                monitor.before(step)
+                monitor.before(step, state)
                 inputs = batch if teacher is None else batch | {"teacher": teacher}
-                state, metrics = train_steps[stage](state, inputs, program.seed_and_step(step - 1))
+                with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                    state, metrics = train_steps[stage](state, inputs, program.seed_and_step(step - 1))
+                monitor.after(step, state)
                 queued = _Queued(step, metrics, over_hosts(max(received, default=0)))
 
                 # Only the step before is waited for, so that the devices always have work queued.
@@ -89,9 +101,10 @@ class Loop:
                 saver.poll()
 
                 evaluates = step == last or step % (self.config.eval.every or last) == 0
-                saves = signal or step == last or step % train.checkpoint_every == 0
+                due = self.listed.due(step)
+                saves = signal or due or step == last or step % train.checkpoint_every == 0
                 is_first_or_last = step in (stage.steps.start + 1, stage.steps.stop)
-                logs = evaluates or is_first_or_last or step % train.log_every == 0
+                logs = evaluates or due or is_first_or_last or step % train.log_every == 0
                 if not (logs or saves):
                     continue
 
@@ -99,12 +112,18 @@ class Loop:
                 with monitor.paused(step):
                     if step == 1 and initial_scores:
                         _log(listeners, {"step": 0, "loss": row["loss"]} | initial_scores)
-                    if logs:
-                        scores = self._evaluate(state, step) if evaluates else {}
-                        _log(listeners, row | self._progress(stage, step) | scores)
+                    row |= self._progress(stage, step)
+                    if evaluates:
+                        row |= self._evaluate(state, step)
+                    if due:
+                        monitor.draft(row)
+                    elif logs:
+                        _log(listeners, row)
                     if saves:
                         monitor.flush()
                         saver.save(step, state._asdict())
+                    if due:  # after the save, so that one which fails, or is stopped, costs no training
+                        _log(listeners, row | self._evaluate_listed(due, state, step, received))
                 if signal and step < last:
                     raise signals.Interrupted(signal, step)
 
@@ -134,9 +153,23 @@ class Loop:
             listeners.append(stack.enter_context(trackers.wandb(self.config, self.folder, start)))
         return listeners
 
-    def _evaluate(self, state: State, step: int) -> dict[str, float]:
+    def _model(self, state: State) -> Any:
         # An evaluation has other shapes than a step, and so may get kernels that have not been checked.
-        model = with_checked_kernels(self.programs[-1].structure.merge(state.weights))
+        return with_checked_kernels(self.programs[-1].structure.merge(state.weights))
+
+    def _evaluate_listed(
+        self, labels: Sequence[str], state: State, step: int, received: Sequence[int]
+    ) -> dict[str, float]:
+        """These may take long, so a signal that any host has `received` stops them."""
+
+        def stop_if_asked(share: float) -> None:
+            if signal := int(hosts.gather(max(received, default=0)).max()):
+                raise signals.Interrupted(signal, step)
+
+        return self.listed.run(labels, self._model(state), step, stop_if_asked)
+
+    def _evaluate(self, state: State, step: int) -> dict[str, float]:
+        model = self._model(state)
         scores: dict[str, float] = {}
         for name, evaluate in self.evaluations.items():
             rows, scalars = evaluate(self.folder.name, model, step)

@@ -12,17 +12,19 @@ from etils import epath
 from rich import progress
 
 from pe_jax import hosts
+from pe_jax.config.sections import TrainConfig
 from pe_jax.console import stderr
 from pe_jax.kernels import chips
 from pe_jax.run_layout import METRICS
 from pe_jax.runs import metrics
-from pe_jax.training.step import Program
+from pe_jax.training.step import Program, State
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PROFILED = range(3, 6)  # counted from where this process starts
+_PROFILED = range(3, 6)  # by default, counted from where this process starts
+_MOST_SCORES = 30  # in a line of the log
 
 
 class Monitor(contextlib.ExitStack):
@@ -30,11 +32,13 @@ class Monitor(contextlib.ExitStack):
 
     def __init__(self, program: Program, folder: epath.Path, start: int) -> None:
         super().__init__()
-        self._folder, self._start, self._waited = folder, start, 0.0
+        self._waited = 0.0
         self._config, self._timed_from = program.config.train, (start, time.perf_counter())
         self._log, self._profiler = None, self.enter_context(contextlib.ExitStack())
+        self._traces: dict[range, epath.Path] = {}
         if not hosts.is_leader():
             return
+        self._traces = _traces(self._config, folder / "profile", start)
         self._log = metrics.Log(folder / METRICS, start, tensorboard=self._config.tensorboard)
         self.callback(self._log.close)
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
@@ -43,12 +47,18 @@ class Monitor(contextlib.ExitStack):
         )
         self._task = self.enter_context(self._bar).add_task("", total=self._config.steps, completed=start)
 
-    def before(self, step: int) -> None:
-        if self._log is not None and self._config.profile:
-            if step - self._start == _PROFILED.start:
-                self._profiler.enter_context(jax.profiler.trace(os.fspath(self._folder / "profile")))
-            if step - self._start == _PROFILED.stop:
-                self._profiler.close()
+    def before(self, step: int, state: State) -> None:
+        """Starts any trace that begins at this step, once the devices have finished the steps before it."""
+        for steps, folder in self._traces.items():
+            if step == steps.start:
+                jax.block_until_ready(state)
+                self._profiler.enter_context(jax.profiler.trace(os.fspath(folder)))
+
+    def after(self, step: int, state: State) -> None:
+        """Ends any trace that ends at this step, once the devices have finished it."""
+        if any(step == steps[-1] for steps in self._traces):
+            jax.block_until_ready(state)
+            self._profiler.close()
 
     def timing(self, batches: Iterable[T]) -> Iterator[T]:
         """The same batches. The time that each takes to come counts as waiting."""
@@ -82,13 +92,35 @@ class Monitor(contextlib.ExitStack):
         status = _status(row) if row["step"] else "before training"
         self._bar.update(self._task, completed=row["step"], description=status)
         named = {name: x for name, x in row.items() if "/" in name and not name.startswith("epochs/")}
-        scores = "".join(f"  {name} {value:.3f}" for name, value in named.items())
+        scores = "".join(f"  {name} {value:.3f}" for name, value in list(named.items())[:_MOST_SCORES])
+        if len(named) > _MOST_SCORES:
+            scores += f"  and {len(named) - _MOST_SCORES} more in {METRICS}"
         if scores or (self._bar.disable and row["step"] % (10 * self._config.log_every) == 0):
             log.info("step %d/%d  %s%s", row["step"], self._config.steps, status, scores)
+
+    def draft(self, row: metrics.Row) -> None:
+        if self._log is not None:
+            self._log.draft(row)
 
     def flush(self) -> None:
         if self._log is not None:
             self._log.flush()
+
+
+def _traces(config: TrainConfig, folder: epath.Path, start: int) -> dict[range, epath.Path]:
+    """The steps to profile after step `start`, with the folder of each trace."""
+    if config.profile is True:
+        return {range(start + _PROFILED.start, start + _PROFILED.stop): folder}
+    traces = {}
+    for steps in config.profiled_steps:
+        place = folder / f"steps-{steps.start}-{steps[-1]}"
+        if remaining := range(max(steps.start, start + 1), steps.stop):
+            traces[remaining] = place
+        elif not place.exists():
+            log.warning(
+                "train.profile has steps %d-%d, which this run is already past.", steps.start, steps[-1]
+            )
+    return traces
 
 
 def _status(row: metrics.Row) -> str:

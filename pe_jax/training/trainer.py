@@ -14,9 +14,9 @@ from pe_jax.evaluation.measures import schedule
 from pe_jax.kernels.checks import preflight
 from pe_jax.kernels.dispatch import Choice
 from pe_jax.models import sharding
-from pe_jax.runs import checkpoints, code, run
+from pe_jax.runs import checkpoints, code, metrics, run
 from pe_jax.tasks.base import Task
-from pe_jax.training import batches, inputs, limits, stages, trackers, warm_start
+from pe_jax.training import batches, evaluating, inputs, limits, stages, trackers, warm_start
 from pe_jax.training.loop import Diverged, Loop
 from pe_jax.training.step import Program, State
 
@@ -58,6 +58,8 @@ class Trainer:
         run.check_available(self.config, task.dataset)
         self._first_state = warm_start.plan(self.program)
         self._evaluations = schedule.for_task(config.eval, task, self.program.abstract_model)
+        with jax.set_mesh(mesh):
+            evaluating.check(self.config, task.dataset)
         if config.train.tensorboard:
             optional("tensorboardX", "tensorboard")
         if config.train.wandb:
@@ -74,14 +76,21 @@ class Trainer:
         with run.claim(self.config, self.program.task.dataset) as folder, jax.set_mesh(self.program.mesh):
             checkpoint = checkpoints.load_newest(folder / run.CHECKPOINTS, self.program.state._asdict())
             start, saved = checkpoint or (0, None)
-            if start == self.config.train.steps:
+            if start == self.config.train.steps and not self._has_unscored(folder):
                 self._announce_finished(folder)
                 return
             self._check_kernels()
             teacher = self.program.teacher.load() if self.program.teacher else None
             self._announce(folder, start)
+            listed = evaluating.ListedEvaluations(self.config, folder)
             loop = Loop(
-                self.config, folder, self._programs, self._lowered, self._evaluations, self._on_metrics
+                self.config,
+                folder,
+                self._programs,
+                self._lowered,
+                self._evaluations,
+                listed,
+                self._on_metrics,
             )
             try:
                 loop.run(self._first_state() if saved is None else State(**saved), start, teacher)
@@ -90,6 +99,13 @@ class Trainer:
                     if hosts.is_leader():
                         run.mark_diverged(folder, error.step)
                 raise
+
+    def _has_unscored(self, folder: epath.Path) -> bool:
+        """Whether the last step lacks an evaluation that this config lists, or that the stored one does."""
+        labels = [*(self.config.eval.also or ()), *(run.Run(folder).written.eval.also or ())]
+        return bool(
+            labels and metrics.unscored(labels, evaluating.logged_at(folder, self.config.train.steps))
+        )
 
     def _lower(self) -> tuple[list[jax.stages.Lowered], list[Choice]]:
         """The step of each stage, and all the attention that they use."""

@@ -96,6 +96,7 @@ REFUSED = {
     "data.parser=nothing": "the parser nothing is not",
     "data.tags=shuffled": "data.tags=shuffled needs parsed text",
     "eval.trials=3": "eval.trials cannot apply",
+    "eval.also=accuracy": "eval.also.accuracy: ",
     "eval.context=8": "eval.context cannot apply",
     "train.encoding_rate=2": "trains no parameter of an encoding",
     "train.fresh_rate=2": "trains no weight that it adds to a model in init_from",

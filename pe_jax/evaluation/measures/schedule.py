@@ -9,7 +9,7 @@ import numpy as np
 from pe_jax.data.prepared.dataset import Split
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.errors import require, require_positive
-from pe_jax.evaluation import named, results
+from pe_jax.evaluation import listed, named, results
 from pe_jax.evaluation.base import Evaluation, Job
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.evaluation.measures import length, retrieval
@@ -27,6 +27,9 @@ class EvalConfig:
     tokens: int = length.DEFAULT_TOKENS
     trials: int = retrieval.DEFAULT_TRIALS
     context: int | None = None
+    also: listed.Section | None = dataclasses.field(
+        default=None, hash=False, metadata={"convert": listed.section}
+    )
 
     def __post_init__(self) -> None:
         require_positive("eval", self, "every", "tokens", "trials", "context")
@@ -103,7 +106,7 @@ def _of_corpora(config: EvalConfig, whole: _InTraining) -> Iterator[tuple[str, t
 
 def for_task(config: EvalConfig, task: Task, abstract_model: Any) -> dict[str, Scheduled]:
     """The task's evaluations. What would make one fail is raised now, before any training."""
-    read = {"every", *(key for name in task.evaluations for key in named(name).config_keys)}
+    read = {"every", "also", *(key for name in task.evaluations for key in named(name).config_keys)}
     for key, value in vars(config).items():
         is_unset = value == getattr(EvalConfig, key)
         require(is_unset or key in read, f"eval.{key} cannot apply to task={task.config.name}")
