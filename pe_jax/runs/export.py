@@ -33,16 +33,18 @@ def write(source: ModelSource, name: str, dtype: str | None, loaded: Callable[[]
     origin = source.origin()
     like = processors.settings_of(origin, hub.CONFIG)
     family = export.choose(source.abstract_model(), source.name, like).family
+    code = export.code(family, source.name)
     if family.reads_text:
         files, numbers = processors.for_text(source, family, origin)
     else:
         files, numbers = processors.for_images(source, origin)
 
     model, dtype = loaded(), dtype or source.stored_dtype()
-    family, settings = export.choose(model, source.name, like, export.biased(model))
+    expected, (family, settings) = family, export.choose(model, source.name, like, export.biased(model))
+    files |= code if type(family) is type(expected) else export.code(family, source.name)
     files[hub.CONFIG] = numbers | settings | {"dtype": dtype}
     with storage.new_folder(storage.path(folder), last=hub.CONFIG) as draft:
-        for filename, content in (files | {path.name: path.read_bytes() for path in family.files}).items():
+        for filename, content in files.items():
             (draft / filename).parent.mkdir(exist_ok=True)
             (draft / filename).write_bytes(content if isinstance(content, bytes) else _json(content))
         _save(export.tensors(model, family, dtype), draft)

@@ -359,11 +359,12 @@ def load(
 
 def _require_made_with(source: sources.ModelSource, given: list[str]) -> None:
     """So that an object which the run never had is not accepted and ignored."""
-    known = set()
-    if source.folder is not None:
+    if source.folder is None:
+        encoding, known = source.abstract_model().body.config.encoding, set()
+    else:
         config = run.Run(source.folder).config
-        terms = [x for entry in entries(config.model.encoding) for x in values.split(entry.encoding, "+")]
-        known = {config.task.name, *terms}
+        encoding, known = config.model.encoding, {config.task.name}
+    known |= {x for entry in entries(encoding) for x in values.split(entry.encoding, "+")}
     for text in given:
         require(set(values.split(text, "+")) <= known, f"{source.name} was not made with {text}")
 

@@ -15,7 +15,6 @@ from pe_jax.data.tokenizers.base import PROBE
 from pe_jax.errors import UserError
 from pe_jax.runs import Trained, export, sources
 from tests import hugging_face, toys
-from tests import test_padding_and_packing as rows
 from tests.hugging_face import TOKENS
 from tests.processes import ROOT, no_room
 
@@ -38,18 +37,10 @@ MODELS = [
     ("smollm3", LLAMA | {"encoding": "rope+window(5), nope"}),
     ("smollm3", LLAMA | {"encoding": "nope"}),
     ("gpt2", {"encoding": "learned", "norm": "layer", "kv_heads": None}),
-    ("pe_jax", {"encoding": "pope(base=50)"}),
-    ("pe_jax", {"encoding": "nope", "norm": "layer", "bias": True}),
-    ("pe_jax", LLAMA | {"encoding": "alibi", "heads": 6, "tie_embeddings": False}),
-    ("pe_jax", LLAMA | {"encoding": "pope+window(5), nope", "qk_norm": True}),
     (
         "pe_jax",
-        {"layers": 3, "head_dim": 8}
-        | {
-            "encoding": "pope(magnitude=relu, phase=false), alibi+window(4), "
-            "rope(fraction=0.5, layout=interleaved, scaling=yarn(factor=4, original_length=8))"
-        },
-    ),
+        LLAMA | {"encoding": "pope+window(5), nope", "qk_norm": True},
+    ),  # test_export_hooks.py has the others
 ]
 
 IN_TRANSFORMERS = """
@@ -124,31 +115,6 @@ def test_an_export_onto_a_full_disk_says_so_and_can_be_tried_again(tmp_path):
     assert (exported(folder, model) / "model.safetensors").exists()
 
 
-@pytest.mark.peer
-@pytest.mark.parametrize("options", [MODELS[-2][1], MODELS[-1][1]], ids=["pope+nope", "pope+alibi+rope"])
-def test_in_our_modelling_file_a_document_gives_the_same_wherever_it_stands(tmp_path, options):
-    torch = pytest.importorskip("torch")
-    from pe_jax.models.hf.families.modeling_pe_jax import PeJaxForCausalLM
-
-    theirs = PeJaxForCausalLM.from_pretrained(exported(tmp_path, toys.model(**options))).requires_grad_(False)
-    document, arrangements = TOKENS[0, : rows.LENGTH], rows.PADDED + rows.PACKED + rows.INTERRUPTED
-    tokens, segments = rows.arranged(np.random.default_rng(0), document, arrangements)
-    counts = [np.cumsum(segments == number, axis=1) - 1 for number in (1, 2, 3)]
-    positions = np.choose(segments, [1, *counts])  # as `generate` does, padding gets position 1
-    ids, mask, places = (torch.tensor(x).long() for x in (tokens, segments != 0, positions))
-
-    whole, cache, parts = theirs(ids, mask, places).logits, None, []
-    for part in rows.chunks(rows.WIDTH):
-        output = theirs(ids[:, part], mask[:, : part.stop], places[:, part], cache)
-        cache, parts = output.cache, [*parts, output.logits]
-    alone = theirs(torch.tensor(document[None])).logits
-    for logits in (whole, torch.cat(parts, 1)):
-        found = logits[segments == 2].reshape(len(tokens), rows.LENGTH, -1)
-        np.testing.assert_allclose(found, alone.expand_as(found), atol=1e-4, equal_nan=False)
-    with pytest.raises(ValueError, match="only by position_ids"):
-        theirs(ids, torch.tensor(segments))
-
-
 def test_a_cast_that_overflows_is_refused(tmp_path):
     model = toys.model()
     model.body.norm.scale[...] = model.body.norm.scale[...].at[3].set(-7e4)
@@ -168,7 +134,7 @@ def test_a_cast_that_overflows_is_refused(tmp_path):
 
 def test_an_export_with_our_own_file_opens_again(tmp_path, monkeypatch):
     monkeypatch.setattr(export, "_SHARD", 30_000)
-    model = toys.model(**MODELS[-2][1])
+    model = toys.model(encoding="sinusoidal+fire+fox, sinusoidal+fire+fox+window(5), pope, xpos", layers=4)
     again = pe.runs.load(exported(tmp_path, model))
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 1
     assert again.module.body.pattern == model.body.pattern
@@ -180,7 +146,7 @@ def test_an_export_with_our_own_file_opens_again(tmp_path, monkeypatch):
         ({"frequencies": [1.0] * 8}, "other settings"),
         ({"encoding": "a.py:B"}, "a.py:B"),
     ]:
-        pattern = [settings["pattern"][0] | change, settings["pattern"][1]]
+        pattern = [settings["pattern"][0] | change, *settings["pattern"][1:]]
         (tmp_path / "config.json").write_text(json.dumps(settings | {"pattern": pattern}))
         with pytest.raises(UserError, match=message):
             pe.runs.load(tmp_path)
@@ -189,12 +155,10 @@ def test_an_export_with_our_own_file_opens_again(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"encoding": "t5"}, "model.encoding=t5 in"),
-        ({"encoding": "nope+swan"}, r"model.encoding=nope\+swan in"),
+        ({"encoding": "t5+rope(scaling=dynamic(original_length=8))"}, "RoPE changes with the length"),
         ({"encoding": "rope+chunk(4)"}, r"model.encoding=rope\+chunk\(4\) in"),
         ({"encoding": "rope(scaling=yarn(original_length=8))"}, "needs its factor"),
         ({"encoding": "pope", "sinks": True}, "model.sinks=True in"),
-        ({"encoding": "pope", "block": "parallel"}, "model.block=parallel in"),
     ],
 )
 def test_what_nothing_computes_is_refused_by_name(tmp_path, options, message):

@@ -17,6 +17,7 @@ from pe_jax.models.base import Model
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.hf.families import FAMILIES, places, rotary
 from pe_jax.models.hf.families.base import Family, Ours, Place
+from pe_jax.models.hf.families.own import Own
 from pe_jax.models.hf.families.places import Part
 from pe_jax.models.pattern import LayerKind, period
 
@@ -45,7 +46,9 @@ def choose(model: Model, name: str, like: Mapping[str, Any], biased: Collection[
     original_type = like.get("model_type")
     kinds = [kind for kind in FAMILIES.values() if type(model) is kind.model_class]
     kinds = [kind for kind in kinds if kind.model_type == original_type or _keeps_any_tokenizer(kind)]
-    reason = "has a head for its tags" if model.body.token_inputs else f"is {model.description}"
+    reason = f"is {model.description}"
+    if model.body.token_inputs:
+        reason = f"has a head for the tags that {type(model.body.pattern[0].encoding).__name__} reads"
     require(kinds, f"{name} cannot be exported: it {reason}, which no architecture of transformers has")
     require(
         not any(map(_lacks_factor, ours.layers)),
@@ -71,6 +74,14 @@ def choose(model: Model, name: str, like: Mapping[str, Any], biased: Collection[
     )
 
 
+def code(family: Family, name: str) -> dict[str, bytes]:
+    """The family's Python files. An encoding that cannot be written in torch is refused here."""
+    try:
+        return family.code()
+    except UserError as error:
+        raise UserError(f"{name} cannot be exported: {error}") from error.__cause__
+
+
 def biased(model: Model) -> set[str]:
     named = weights.split(model)[1]
     return {
@@ -87,7 +98,7 @@ def tensors(model: Model, family: Family, dtype: str) -> Iterator[tuple[str, np.
         by_tensor.setdefault(place.tensor, []).append((part, place))
 
     def rows(part: Part) -> np.ndarray:
-        array = np.asarray(named[part.array])[part.at]
+        array = np.atleast_1d(np.asarray(named[part.array])[part.at])
         array = array.T if part.order < 0 else array
         if part.module not in _BY_CHANNEL:
             return array
@@ -96,7 +107,7 @@ def tensors(model: Model, family: Family, dtype: str) -> Iterator[tuple[str, np.
         return array.reshape(-1, len(order), *array.shape[1:])[:, order].reshape(array.shape)
 
     for name, members in by_tensor.items():
-        is_exact = any(weights.is_positional(part.array) for part, _ in members)
+        is_exact = isinstance(family, Own) and members[0][0].is_encodings
         tensor = np.zeros(members[0][1].shape, jnp.dtype("float32" if is_exact else dtype))
         for part, place in members:
             if not part.is_bias or (part.name, part.layer) in ours:

@@ -96,8 +96,9 @@ class PublicModel:
         shard = _zeros(like.sharding.shard_shape(like.shape), like.dtype)
         for part in parts:
             if (place := self._places.get(part)) is not None:
-                target = shard[part.at].T if part.order < 0 else shard[part.at]
-                rows, *others = index[len(part.at) :][:: part.order]
+                target = np.atleast_1d(shard[*part.at, ...])
+                target = target.T if part.order < 0 else target
+                rows, *others = index[len(part.at) :][:: part.order] or [slice(None)]
                 for span, piece in self._tensors.pieces(place._replace(rows=place.rows[rows])):
                     stored = piece.reshape(len(piece), *part.shape[:: part.order][1:])[:, *others]
                     target[span] = precision.cast(stored, like.dtype, place.tensor)

@@ -2,7 +2,6 @@
 
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -71,7 +70,6 @@ class Family:
     architectures: ClassVar[tuple[str, ...]]  # the first is the one that an export names
     model_class: ClassVar[type[Model]] = LanguageModel
     reads_text: ClassVar[bool] = True
-    files: ClassVar[tuple[Path, ...]] = ()  # that an export copies
 
     names: ClassVar[dict[str, str]]
     prefix: ClassVar[str] = "model."  # of the body's tensors, which some files leave out
@@ -131,6 +129,14 @@ class Family:
     def stores_bias(self, module: str) -> bool:
         """Our models have biases everywhere or nowhere. Those that the files lack are zeros."""
         return True
+
+    def tensor_name(self, weight: str) -> str | None:
+        """The tensor for one of our weights, if it is not named after the weight's module."""
+        return self.names.get(weight)
+
+    def code(self) -> dict[str, bytes]:
+        """The Python files that transformers needs beside the weights, by name."""
+        return {}
 
     def place(self, name: str, usual: Place) -> Place:
         """Where a weight lies, for a family that does not store it as torch's own layers do."""

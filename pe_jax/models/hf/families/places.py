@@ -25,13 +25,18 @@ class Part(NamedTuple):
         return self.name.rpartition(".")[0]
 
     @property
+    def is_encodings(self) -> bool:
+        """Whether it is an encoding's parameter, which is no layer's bias or kernel, whatever it is called."""
+        return ".encoding." in self.name
+
+    @property
     def is_bias(self) -> bool:
-        return self.name.endswith(".bias")
+        return self.name.endswith(".bias") and not self.is_encodings
 
     @property
     def order(self) -> int:
         """The step through its axes that puts a `Place`'s rows first: our kernels have their outputs last."""
-        return -1 if self.name.endswith(".kernel") else 1
+        return -1 if self.name.endswith(".kernel") and not self.is_encodings else 1
 
 
 def parts(model: Model) -> Iterator[Part]:
@@ -67,11 +72,13 @@ def of(family: Family, model: Model) -> dict[Part, Place]:
 
 
 def _tensor(family: Family, part: Part) -> str:
-    name = family.names.get(part.name) or family.names[part.module] + (".bias" if part.is_bias else ".weight")
+    name = family.tensor_name(part.name) or family.names[part.module] + (
+        ".bias" if part.is_bias else ".weight"
+    )
     return name.format(part.layer)
 
 
 def _stored_shape(family: Family, part: Part) -> tuple[int, ...]:
-    """With its rows first, and without the spare rows of our tables of tokens."""
+    """With its rows first, and without the spare rows of our tables of tokens. A scalar is a vector of one."""
     has_spares = part.module in ("body.embed", "unembed")
-    return (family.vocab_size, *part.shape[1:]) if has_spares else part.shape[:: part.order]
+    return (family.vocab_size, *part.shape[1:]) if has_spares else part.shape[:: part.order] or (1,)
