@@ -57,9 +57,12 @@ CONFIGS = {
     "bloom": _IDS | {"hidden_size": 24, "n_head": 12, "n_layer": 2},
     "bert": _PLAIN,
     "roberta": _PLAIN | {"type_vocab_size": 1},
+    "modernbert": _PLAIN
+    | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 7, "norm_eps": 0.1}
+    | {"global_rope_theta": 50.0, "local_rope_theta": 7.0, "cls_token_id": 4, "sep_token_id": 5},
 }
 CONFIGS = {name: config | {"model_type": name} for name, config in CONFIGS.items()}
-ENCODERS = "bert", "roberta"
+ENCODERS = "bert", "roberta", "modernbert"
 
 
 def load(folder):

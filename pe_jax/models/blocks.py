@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import PRNGKeyArray
@@ -64,6 +65,8 @@ class Block(nnx.Module):
         start = x
 
         normed = self.layout.branch_input(self.attention_norm, x, start)
+        if not self.layout.norms_first_mixer:
+            normed = jnp.where(info.layer == 1, x, normed)
         mixed = self.attention(normed, kind, info, cache.mixer, fold(key, _INSIDE_MIXER))
         x = self._add(self.attention_norm, x, mixed.output, fold(key, _MIXER_DROPOUT))
 

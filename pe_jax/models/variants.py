@@ -12,6 +12,8 @@ from jaxtyping import Array
 class PreNorm:
     """Where a block's norms go. The stream after a branch is `add(x, branch_output(branch(branch_input(x))))`."""
 
+    norms_first_mixer = True  # whether that holds for the mixer of the first layer too
+
     @staticmethod
     def branch_input(norm: Any, x: Array, start: Array) -> Array:
         """`start` is the stream as it was before the block's mixer."""
@@ -24,6 +26,12 @@ class PreNorm:
     @staticmethod
     def add(norm: Any, x: Array, branch: Array) -> Array:
         return x + branch
+
+
+class PreNormButFirst(PreNorm):
+    """ModernBERT's, whose first mixer reads the embeddings as they are, since they have a norm of their own."""
+
+    norms_first_mixer = False
 
 
 class PostNorm(PreNorm):
@@ -48,6 +56,7 @@ class Parallel(PreNorm):
 # `model.block`.
 LAYOUTS = {
     "pre_norm": PreNorm,
+    "pre_norm_but_first": PreNormButFirst,
     "post_norm": PostNorm,
     "output_norm": OutputNorm,
     "sandwich": SandwichNorm,
@@ -95,4 +104,5 @@ MLPS = {
     "squared_relu": Activation(lambda x: jax.nn.relu(x) ** 2),
     "swiglu": Activation(jax.nn.silu, is_gate=True),
     "geglu": Activation(jax.nn.gelu, is_gate=True),
+    "exact_geglu": Activation(functools.partial(jax.nn.gelu, approximate=False), is_gate=True),
 }

@@ -159,6 +159,18 @@ def test_a_pair_has_berts_token_types_and_padding_is_not_seen(tmp_path):
     np.testing.assert_allclose(actual[mask == 0], expected[mask == 0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
+def test_a_modernbert_with_biases_and_a_head_of_its_own_matches_in_and_back_out(tmp_path):
+    changes = dict.fromkeys(("attention_bias", "norm_bias", "classifier_bias"), True)
+    model = theirs(CONFIGS["modernbert"] | changes | {"tie_word_embeddings": False, "num_hidden_layers": 4})
+    model.save_pretrained(tmp_path / "in")
+    hugging_face.write_tokenizer(tmp_path / "in")
+    expected, run = their_logits(model), pe.runs.load(tmp_path / "in")
+    np.testing.assert_allclose(run.logits(TOKENS), expected, atol=1e-4, rtol=0)
+    again = type(model).from_pretrained(run.export(tmp_path / "out"), attn_implementation="eager")
+    np.testing.assert_allclose(their_logits(again), expected, atol=1e-6, rtol=0)
+
+
 def their_classes(model, pixels, **options):
     torch = pytest.importorskip("torch")
     with torch.no_grad():
@@ -189,7 +201,9 @@ def published(name, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+@pytest.mark.parametrize(
+    "name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "answerdotai/ModernBERT-base"]
+)
 def test_a_published_encoder_matches_transformers(tmp_path, name):
     run, tokenizer = published(name), transformers.AutoTokenizer.from_pretrained(name)
     text = " ".join(f"On day {n} the tide rose {n * 7 % 13} feet, and the gulls left." for n in range(8))

@@ -134,9 +134,11 @@ def _differences(ours: Ours, family: Family) -> list[str]:
     config = family.config
     wanted = _function(ours.config, list(ours.layers))
     given = _function(config, _standard(config, config.pattern(ours.model.length)))
+    stored = {module for module in ours.biased if family.stores_bias(module)}
+    kept = stored if config.bias else stored & {"transform"}  # a transformed output has a bias on its logits
     return (
         [key for key in wanted if wanted[key] != given[key]]
-        + ["bias"] * any(not (config.bias and family.stores_bias(module)) for module in ours.biased)
+        + ["bias"] * (kept != set(ours.biased))
         + ["special_tokens"] * bool(family.special_tokens and not config.special_tokens)
     )
 

@@ -23,6 +23,7 @@ FAMILIES: dict[str, type[Family]] = values.classes(
         "bloom": "bloom:Bloom",
         "bert": "bert:Bert",
         "roberta": "roberta:Roberta",
+        "modernbert": "modernbert:ModernBert",
         "vit": "vit:ViT",
         "pe_jax": "own:Own",
     },

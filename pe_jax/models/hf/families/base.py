@@ -75,6 +75,7 @@ class Family:
     prefix: ClassVar[str] = "model."  # of the body's tensors, which some files leave out
     fuses_by_head: ClassVar[bool] = False  # a shared tensor has all of one head's rows, and then the next's
     unused: ClassVar[tuple[str, ...]] = ()  # patterns for the tensors that have no part in the logits
+    absent: ClassVar[tuple[tuple[str, int], ...]] = ()  # our modules that it never runs, each with its layer
 
     keys: ClassVar[dict[str, str]]
     fixed: ClassVar[Options] = {}

@@ -53,6 +53,8 @@ def of(family: Family, model: Model) -> dict[Part, Place]:
     """For the family's own model. A bias that the family does not store has no place."""
     by_tensor: dict[str, list[Part]] = {}
     for part in parts(model):
+        if (part.module, part.layer) in family.absent:
+            continue
         if not part.is_bias or family.stores_bias(part.module):
             by_tensor.setdefault(_tensor(family, part), []).append(part)
 
