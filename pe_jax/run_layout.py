@@ -5,6 +5,7 @@ from etils import epath
 from pe_jax import storage
 
 FORMAT = 1
+ADAPTED = 2  # the format of a LoRA run, whose checkpoints lack the frozen weights. It is the newest.
 MANIFEST, CONFIG = "run.json", "config.yaml"
 METRICS, CHECKPOINTS, RESULTS = "metrics.jsonl", "checkpoints", "results"
 

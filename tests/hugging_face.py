@@ -118,3 +118,32 @@ def their_logits(model, tokens=TOKENS, **inputs):
         return model(
             torch.tensor(tokens).long(), **{k: torch.tensor(x) for k, x in inputs.items()}
         ).logits.numpy()
+
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_chat_model(folder, dtype="float32", **changes):
+    """A random Llama with a token for each byte, and a chat template."""
+    library, files = pytest.importorskip("tokenizers"), pytest.importorskip("safetensors.numpy")
+    sizes = {"vocab_size": 259, "hidden_size": 16, "head_dim": 4, "rms_norm_eps": 1e-5, "rope_scaling": None}
+    write(folder, "llama", **sizes | {"attention_bias": False, "mlp_bias": False} | changes)
+    tensors = files.load_file(folder / "model.safetensors")
+    files.save_file({name: x.astype(dtype) for name, x in tensors.items()}, folder / "model.safetensors")
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    pieces = special + sorted(library.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = library.Tokenizer(library.models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = library.decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "chat_template": CHATML,
+        "eos_token": "<|im_end|>",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder

@@ -22,6 +22,7 @@ from pe_jax.tasks import TASKS
 PRESETS = Path(__file__).parent.parent / "presets"
 
 _WARMUP = "train.warmup_steps"
+_FINE_TUNING_RATE, _LORA_RATE = 3e-5, 3e-4
 
 
 class Experiment(NamedTuple):
@@ -85,6 +86,10 @@ def experiment(source: str | None, overrides: dict[str, Any], *, resuming: bool 
         runs[label] = run
     if resuming and len(set(folders)) == 1:
         runs = reuse.placed(runs, sweep, folders[0], _stored)
+    if resuming:
+        runs = {
+            label: reuse.with_stored_rate(run, sweep.points[label], _stored) for label, run in runs.items()
+        }
     return Experiment(folders[0], list(runs.values()), [sweep.varied_in[label] for label in runs])
 
 
@@ -198,7 +203,10 @@ def _of_run(folder: epath.Path) -> dict[str, Any]:
 
 
 def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
-    """With `init_from`, the model and the tokenizer default to that model's, and so do a run's data and task."""
+    """With `init_from`, the model and the tokenizer default to that model's, and so do a run's data and task.
+
+    The learning rate defaults to one for fine-tuning.
+    """
     name = values.convert(str | None, settings.get("init_from"), "init_from")
     if name is None:
         return settings
@@ -212,6 +220,7 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
             if str(settings.get("task.name", own.get("task.name"))).lower() == own.get("task.name")
             else {}
         )
+        predicts_tokens = source.family.reads_text
     else:
         stored = storage.path(name) / names.CONFIG
         require(
@@ -237,8 +246,13 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
             "data.vocab_size": None,
             "model.attention": None,
         }
+        predicts_tokens = theirs.get("task.token_head", theirs["task.name"] in TASKS)
     if str(settings.get("task.name", "language")).lower() not in TASKS:  # a user's task brings its data
+        tokenizer = {"data.tokenizer": inherited["data.tokenizer"]} if predicts_tokens else {}
         inherited = {key: x for key, x in inherited.items() if not key.startswith("data.")}
+        inherited |= tokenizer | {"task.token_head": predicts_tokens}
+    has_adapters = values.convert(int | None, settings.get("train.lora"), "train.lora") is not None
+    inherited[reuse.RATE] = _LORA_RATE if has_adapters else _FINE_TUNING_RATE
     is_prepared = [dataset.exists(storage.path(path)) for path in _corpora(inherited | settings)]
     if is_prepared and all(is_prepared):  # which has its own tokens and tags
         inherited = {key: x for key, x in inherited.items() if key not in ("data.tokenizer", "data.parser")}

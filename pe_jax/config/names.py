@@ -13,7 +13,7 @@ from pe_jax.config.sections import is_free_on_resume
 from pe_jax.data.config import paths
 from pe_jax.digests import sha256
 from pe_jax.errors import require
-from pe_jax.run_layout import CONFIG, FORMAT, MANIFEST, is_run
+from pe_jax.run_layout import ADAPTED, CONFIG, MANIFEST, is_run
 
 PATH_KEYS = ("run_dir", "init_from", "data.path", "data.validation_path", "data.cache_dir", "data.parser")
 
@@ -55,7 +55,7 @@ def default_folder(source: str, overrides: dict[str, Any], steps: dict[str, int]
 
 
 def _was_planned_for(folder: epath.Path, steps: int) -> bool:
-    was_extended = storage.read_manifest(folder / MANIFEST, FORMAT).get("extensions")
+    was_extended = storage.read_manifest(folder / MANIFEST, ADAPTED).get("extensions")
     return not was_extended and files.read(folder / CONFIG).get("train.steps") == steps
 
 

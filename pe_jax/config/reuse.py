@@ -9,13 +9,15 @@ from etils import epath
 
 from pe_jax import storage
 from pe_jax.config import names
-from pe_jax.config.sections import Config, flatten, is_free_on_resume
-from pe_jax.config.sweeps import Sweep
+from pe_jax.config.sections import Config, TrainConfig, flatten, is_free_on_resume
+from pe_jax.config.sweeps import Settings, Sweep
 from pe_jax.data.tokenizers import SentencePiece
 from pe_jax.errors import UserError
 from pe_jax.tasks import TASKS
 
 log = logging.getLogger(__name__)
+
+RATE = "train.learning_rate"
 
 # A run may resume with other values of these, but it is then no stand-in for another.
 _TELLING = "train.steps", "train.tokens", "data.path", "data.validation_path", "data.tokenizer"
@@ -34,12 +36,25 @@ def placed(
         config = configs[label]
         for path, old in free.items():
             is_anothers = old.arm != config.arm and old.arm in sweep.arms
-            if not is_anothers and _is_same(old, path, config, sweep.varied):
+            resumed = _at_rate_of(old, path, config, sweep.points[label])
+            if not is_anothers and _is_same(old, path, resumed, sweep.varied):
                 log.info("%s is stored already, as %s.", label or "This run", path)
                 found[label] = dataclasses.replace(config, run_dir=str(path))
                 del free[path]
                 break
     return found
+
+
+def with_stored_rate(config: Config, settings: Settings, read: Callable[[epath.Path], Config]) -> Config:
+    """The config, with the learning rate that its stored run took by default, unless `settings` give one."""
+    folder = storage.path(config.run_dir)
+    if not (config.init_from and names.is_run(folder)):
+        return config
+    resumed = _at_rate_of(read(folder), folder, config, settings)
+    if resumed != config:
+        message = "%s keeps the learning rate that it began with, %g. A new run would have %g."
+        log.warning(message, folder, resumed.train.learning_rate, config.train.learning_rate)
+    return resumed
 
 
 def can_resume(old: Config, new: Config) -> bool:
@@ -51,6 +66,16 @@ def can_resume(old: Config, new: Config) -> bool:
         if not is_loose and stored.get(key) not in (value, _absolute(value) if key in _PATHS else value):
             return False
     return True
+
+
+def _at_rate_of(old: Config, path: epath.Path, new: Config, settings: Settings) -> Config:
+    """Runs with `init_from` that releases 1 and 2 stored had the default rate of a new model."""
+    was_default = old.train.learning_rate == TrainConfig.learning_rate and "learning_rate=" not in path.name
+    if RATE in settings or not was_default:
+        return new
+    return dataclasses.replace(
+        new, train=dataclasses.replace(new.train, learning_rate=old.train.learning_rate)
+    )
 
 
 def _stored(

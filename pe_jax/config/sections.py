@@ -18,6 +18,7 @@ from pe_jax.tasks.base import Task, TaskConfig
 from pe_jax.tasks.language import Language
 
 _MOST = {"steps": 2**30, "warmup_steps": 2**30, "batch_size": 2**20, "length": 2**24, "decay_share": 1}
+_HIGHEST_RANK = 2**12
 
 # Each optimiser and schedule, with the keys that it has no use for.
 _UNREAD = {
@@ -105,6 +106,9 @@ class TrainConfig:
     encoding_decay: float = 0.0
     clip: float | None = 1.0
     only: str | None = None
+    lora: int | None = None
+    lora_alpha: float = 16.0
+    lora_full: tuple[str, ...] = ()
     log_every: int = 10
     checkpoint_every: int = 200
     keep_checkpoints: int = 2
@@ -155,6 +159,7 @@ class TrainConfig:
         )
         self._check_lengths()
         self._check_profile()
+        self._check_lora()
 
     @property
     def stages(self) -> list[Stage]:
@@ -185,6 +190,17 @@ class TrainConfig:
                 f"{self.steps}, and overlap no other",
             )
             free_from = steps.stop
+
+    def _check_lora(self) -> None:
+        require_positive("train", self, "lora", "lora_alpha")
+        require(
+            (self.lora or 1) <= _HIGHEST_RANK, f"train.lora may be at most {_HIGHEST_RANK:,}, not {self.lora}"
+        )
+        for group in self.lora_full:
+            require_choice("train.lora_full", group, ("norms", "embeddings"))
+        for name in ("lora_alpha", "lora_full"):
+            is_unset = getattr(self, name) == getattr(TrainConfig, name)
+            require(self.lora or is_unset, f"train.{name} cannot apply without train.lora")
 
     def _check_lengths(self) -> None:
         before, longest, tokens = self.length, self.length_at(), self.batch_size * self.length
@@ -233,6 +249,9 @@ class Config:
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**31, f"seed must be from 0 to 2^31 - 1, not {self.seed}")
         require(self.run_dir, "run_dir is empty")
+        require(
+            self.init_from or not self.train.lora, "train.lora adapts a trained model: name one in init_from"
+        )
         require(
             not self.train.length_schedule or issubclass(TASKS.get(self.task.name, Task), Language),
             f"train.length_schedule cannot apply: task={self.task.name} is not cut from a stream of tokens",

@@ -109,6 +109,16 @@ class LanguageModel(TokenModel):
         require(config.causal == self.is_causal, f"a model that predicts {subject} {advice}")
         super().__init__(config, vocab_size, length, key)
 
+    def __call__(
+        self,
+        tokens: Int[Array, "B T"],
+        key: PRNGKeyArray | None = None,
+        *,
+        segment_ids: Int[Array, "B T"] | None = None,
+    ) -> Float[Array, "B T vocab_size"]:
+        """Every logit, in float32. A key turns dropout on."""
+        return self.logits(self.body(tokens, segment_ids=segment_ids, key=key))
+
     def framed(self, tokens: Int[np.ndarray, "... T"]) -> Int[np.ndarray, "... T"]:
         """A stretch of text as an input of the same length."""
         return tokens

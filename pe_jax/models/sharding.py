@@ -30,6 +30,8 @@ RULES = {
     "gate": P(FSDP, TENSOR),
     "up": P(FSDP, TENSOR),
     "down": P(TENSOR, FSDP),
+    "lora_a": P(FSDP, None),
+    "lora_b": P(None, FSDP),
     # Activations, and the embedding table while it is in use.
     "tokens": P(BATCH, CONTEXT),
     "images": P(BATCH, None, None, None),

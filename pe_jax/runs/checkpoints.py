@@ -240,11 +240,11 @@ def _load(path: epath.Path, like: Items) -> Items:
 
 
 def _checksums(items: Items) -> dict[str, int]:
-    return {name: int(_checksum(tree)) for name, tree in items.items()}
+    return {name: int(sum_of_bits(tree)) for name, tree in items.items()}
 
 
 @jax.jit
-def _checksum(tree: PyTree) -> jax.Array:
+def sum_of_bits(tree: PyTree) -> jax.Array:
     """A wrapping sum of the bits, which comes out the same however the arrays are sharded."""
     return jnp.stack([_bits(x).sum(dtype=jnp.uint32) for x in jax.tree.leaves(tree)]).sum(dtype=jnp.uint32)
 

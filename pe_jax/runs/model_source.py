@@ -102,6 +102,10 @@ class ModelSource(abc.ABC):
         """The public model that it is, or whose tokenizer it has."""
         return None
 
+    def revision(self) -> str | None:
+        """The commit of a model from the Hub."""
+        return None
+
     def stored_dtype(self) -> str:
         """The narrowest that holds its weights exactly."""
         return "float32"

@@ -77,7 +77,7 @@ def _runs_of_sweep(folder: epath.Path) -> list[epath.Path]:
 
 def _read(folder: epath.Path) -> Row:
     beat = heartbeat.read(folder)  # first, or a run that finishes meanwhile would seem to have stopped
-    manifest = storage.read_manifest(folder / run_layout.MANIFEST, run_layout.FORMAT)
+    manifest = storage.read_manifest(folder / run_layout.MANIFEST, run_layout.ADAPTED)
     config = _config(folder / run_layout.CONFIG)
     steps = config["train"]["steps"]
     saved_step = max(run_layout.saved_steps(folder / run_layout.CHECKPOINTS), default=None)

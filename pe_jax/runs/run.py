@@ -23,7 +23,7 @@ from pe_jax.data.readers import parsers
 from pe_jax.errors import UserError, require
 from pe_jax.models import sharding, weights
 from pe_jax.models.hf import public
-from pe_jax.run_layout import CHECKPOINTS, CONFIG, FORMAT, MANIFEST, RESULTS, is_run
+from pe_jax.run_layout import ADAPTED, CHECKPOINTS, CONFIG, FORMAT, MANIFEST, RESULTS, is_run
 from pe_jax.runs import checkpoints, code, lock, optimizers, sweeps
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.base import Task
@@ -46,7 +46,7 @@ class Run:
     def __init__(self, folder: epath.Path, *, trust_code: bool = False, given: Collection[str] = ()) -> None:
         require(is_run(folder), f"{folder} is not a run directory: it has no {MANIFEST}")
         self.folder, self._trust_code, self._given = folder, trust_code, given
-        self.manifest = storage.read_manifest(folder / MANIFEST, FORMAT, "data", "parameters")
+        self.manifest = storage.read_manifest(folder / MANIFEST, ADAPTED, "data", "parameters")
         self.written = loading.build(files.read(folder / CONFIG))
         self.code = code.Stored(self.written, folder, self.manifest.get("modules"))
         self.config = self.code.config()
@@ -101,6 +101,11 @@ class Run:
     def diverged_at(self) -> int | None:
         """The step at which a number was not finite, if that is how its latest training ended."""
         return self.manifest.get("diverged_at")
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether it was trained with LoRA, so that `adapted` must put its model together."""
+        return "lora" in self.manifest
 
     def has_progress(self) -> bool:
         """Whether it has a checkpoint or a result."""
@@ -187,11 +192,15 @@ class Run:
 
     def model(self, mesh: Mesh) -> Any:
         """The model of the newest whole checkpoint, or of the pinned one, on `mesh`. `step` then says which."""
+        structure, shapes = weights.split(self.abstract_model())
+        return structure.merge(self.saved_weights(shapes, mesh))
+
+    def saved_weights(self, shapes: weights.Weights, mesh: Mesh) -> weights.Weights:
+        """As `model`, but only the arrays. `shapes` has all those that a checkpoint holds."""
         require(
             not self._is_pinned or self.is_stored(),
             f"{self.folder} no longer has the weights that it had at step {self.step}: open it again",
         )
-        structure, shapes = weights.split(self.abstract_model())
         like = {"weights": sharding.placed(shapes, mesh)}
         loaded = checkpoints.load_newest(
             self.folder / CHECKPOINTS, like, self.step if self._is_pinned else None
@@ -201,7 +210,7 @@ class Run:
             raise UserError(f"{self.folder} has no checkpoint{cause}")
         self.step, items = loaded
         self.checksum = checkpoints.checksum(self.folder / CHECKPOINTS, self.step)
-        return structure.merge(items["weights"])
+        return items["weights"]
 
 
 def find(name: str) -> list[epath.Path]:

@@ -25,7 +25,7 @@ from pe_jax.models import assembly, pattern, sharding, weights
 from pe_jax.models.heads.tagged import MODES, TaggedDecoder
 from pe_jax.models.hf import public
 from pe_jax.models.language import LanguageModel
-from pe_jax.runs import run
+from pe_jax.runs import adapted, run
 from pe_jax.runs.model_source import Cast, ModelSource, Wrapper
 from pe_jax.tasks.base import Task
 
@@ -42,7 +42,7 @@ class _Trained(ModelSource):
         self.stored, self._parser = run.Run(folder, trust_code=trust_code, given=objects), parser
         self.name, self.folder = os.fspath(folder), folder
         self.train_length = self.stored.config.train.length_at(self.stored.step)
-        self.code_files, self.seed = self.stored.config.code_files, self.stored.config.seed
+        self.seed, self._trust_code, self._objects = self.stored.config.seed, trust_code, objects
         self.syntax, self.diverged_at = self.stored.manifest["data"]["syntax"], self.stored.diverged_at
 
     def at_step(self, step: int) -> ModelSource:
@@ -50,6 +50,10 @@ class _Trained(ModelSource):
         chosen.stored, chosen._is_step_chosen = self.stored.at_step(step), True
         chosen.train_length = self.stored.config.train.length_at(step)
         return chosen
+
+    @functools.cached_property
+    def code_files(self) -> Sequence[str]:  # type: ignore[override]
+        return [*self.stored.config.code_files, *(self._base().code_files if self.stored.is_adapted else ())]
 
     def name_to_start_from(self) -> str:
         newest = run.Run(self.stored.folder)
@@ -70,7 +74,8 @@ class _Trained(ModelSource):
         return self.stored.abstract_model()
 
     def model(self, mesh: jax.sharding.Mesh) -> LanguageModel:
-        model, steps = self.stored.model(mesh), self.stored.config.train.steps
+        stored, steps = self.stored, self.stored.config.train.steps
+        model = adapted.merged(stored, self._base(), mesh) if stored.is_adapted else stored.model(mesh)
         self.train_length = self.stored.config.train.length_at(self.step)  # which may be another step now
         if self.step != steps and not self._is_step_chosen:
             state = "is unfinished" if self.diverged_at is None else f"diverged at step {self.diverged_at}"
@@ -99,6 +104,10 @@ class _Trained(ModelSource):
             return documents.unseen(self.trained_on(), path, self.name)
         missing = self._dataset.unscored or f"the data of {self.name} has no {split} split"
         require(split in self._dataset.splits, missing)
+        is_text = "tokens" in self._dataset.splits[split].columns
+        require(
+            is_text, f"{self.name} was trained on arrays, and has no held-out text: give some with --data"
+        )
         return self._dataset.splits[split]
 
     def trained_on(self, but: str | None = None) -> list[Fingerprints]:
@@ -123,6 +132,16 @@ class _Trained(ModelSource):
     def tagger(self) -> tagging.Tagger:
         parser = self.stored.parser(self._parser)
         return _tagger(self.tokenizer(), parser, self.stored.config.data.tags)
+
+    def _base(self) -> ModelSource:
+        """The model that has the frozen weights of a LoRA run."""
+        name = str(self.stored.config.init_from)
+        require(
+            public.is_public(name) or run.is_run(storage.path(name)),
+            f"{self.name} holds adapters for {name}, which is gone. "
+            f"Name its new place as init_from in {self.stored.folder / run.CONFIG}",
+        )
+        return one(name, trust_code=self._trust_code, objects=self._objects)
 
     @functools.cached_property
     def _dataset(self) -> Dataset:
@@ -206,6 +225,9 @@ class _Public(ModelSource):
 
     def origin(self) -> str:
         return self.name
+
+    def revision(self) -> str | None:
+        return self._model.config_file.parent.name if self.name.startswith(public.PREFIX) else None
 
     def stored_dtype(self) -> str:
         return self._model.stored_dtype

@@ -127,3 +127,21 @@ class Task(abc.ABC):
     def _with(self, **attributes: Any) -> Self:
         vars(changed := copy.copy(self)).update(attributes)
         return changed
+
+
+class Measured(Task):
+    """A task whose held-out examples are scored one by one, by the evaluation `loss`."""
+
+    evaluations: ClassVar[tuple[str, ...]] = ("loss",)
+
+    @abc.abstractmethod
+    def example(self, split: str, index: int, key: np.random.Generator | None = None) -> Example:
+        """One example, in which nothing is random."""
+
+    @abc.abstractmethod
+    def measures(self, model: Any, batch: Batch) -> tuple[dict[str, Float[Array, "B"]], Float[Array, "B"]]:
+        """Each example's summed loss and scores, and the weight that they are to be divided by."""
+
+    @abc.abstractmethod
+    def scored(self, splits: Iterable[str]) -> list[Any]:
+        """Integers that say which parts of the data set are scored in these splits."""

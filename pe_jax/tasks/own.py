@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from pe_jax.data import rules
+from pe_jax.data import prepare, rules, tokenizers
 from pe_jax.data.config import DataConfig
 from pe_jax.data.prepared import fingerprints
 from pe_jax.data.prepared.dataset import Dataset, Split
 from pe_jax.data.tokenizers import Symbols, Tokenizer
 from pe_jax.encodings import parse
 from pe_jax.errors import UserError, require, require_choice
+from pe_jax.models.base import Model
 from pe_jax.models.config import ModelConfig
+from pe_jax.models.heads.masked import MaskedModel
 from pe_jax.models.heads.token_classifier import TokenClassifier
+from pe_jax.models.language import LanguageModel
 from pe_jax.tasks import base
 from pe_jax.tasks.base import Batch, Example
 
@@ -35,6 +38,10 @@ _NAME = re.compile(r"(?s)(.+\.py):(\w+)")
 @dataclasses.dataclass(frozen=True)
 class Config(base.TaskConfig):
     """The `task` section of a user's own task. Its name is FILE.py:CLASS, or stands for an object."""
+
+    token_head: bool = (
+        False  # whether a task without `outputs` gets a language model's head, or else a new one
+    )
 
     @property
     def file(self) -> Path | None:
@@ -48,7 +55,8 @@ class Task(abc.ABC):
 
     Attributes:
         vocab_size: Tokens are from 0 to one less than this.
-        outputs: The numbers that the model gives for each token. By default there are `vocab_size`.
+        outputs: The numbers that the model gives for each token. By default there are `vocab_size`, and a run that
+            starts from a language model keeps that model's head.
         splits: The names that `arrays` is asked for. All but "train" are held out and scored.
         length: The run's `train.length`, which is set before `arrays` is called.
 
@@ -117,12 +125,15 @@ class Task(abc.ABC):
         return {}
 
 
-class Bound(base.Task):
+class Bound(base.Measured):
     """A user's task with one run's settings, as the loop needs it. Their object is not changed."""
 
     Config = Config
-    evaluations = ("loss",)
-    unused_keys = tuple(field.name for field in dataclasses.fields(DataConfig) if field.name != "vocab_size")
+    unused_keys = tuple(
+        field.name
+        for field in dataclasses.fields(DataConfig)
+        if field.name not in ("vocab_size", "tokenizer")
+    )
     token_inputs = ()
 
     def __init__(
@@ -140,7 +151,7 @@ class Bound(base.Task):
         self.vocab_size = getattr(own, "vocab_size", 0)
         require(self.vocab_size > 0, f"{self._name} needs a vocab_size")
         require(
-            data.vocab_size in (None, self.vocab_size),
+            data.vocab_size in (None, self.vocab_size) or self._has_tokenizer,
             f"data.vocab_size cannot apply: {self._name} has its own",
         )
         require(
@@ -149,10 +160,20 @@ class Bound(base.Task):
         )
 
     def find_dataset(self) -> Dataset:
-        return _InMemory(self._arrays, self.vocab_size)
+        if not self._has_tokenizer:
+            return _InMemory(self._arrays, Symbols.of(map(str, range(1, self.vocab_size)), spaced=True))
+        tokenizer = tokenizers.supplied(self.data.tokenizer)
+        prepare.check_vocab_size(self.data, tokenizer)
+        require(
+            self.vocab_size >= tokenizer.text_tokens,
+            f"{self._name} has a vocab_size of {self.vocab_size:,}, and the tokenizer of {self.data.tokenizer} has "
+            f"{tokenizer.vocab_size:,} tokens: give it the same vocabulary",
+        )
+        return _InMemory(self._arrays, tokenizer)
 
     def held_out(self, path: str, tokenizer: Tokenizer, split: str = "validation") -> Split:
-        raise UserError(f"--data cannot apply: {self._name} has its own arrays")
+        require(self._has_tokenizer, f"--data cannot apply: {self._name} has its own arrays")
+        return super().held_out(path, tokenizer, split)
 
     def size(self, split: str) -> int:
         return len(self.dataset.splits[split])
@@ -164,7 +185,10 @@ class Bound(base.Task):
     def example_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         return {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in self._arrays["train"].items()}
 
-    def model(self, config: ModelConfig, key: PRNGKeyArray) -> TokenClassifier:
+    def model(self, config: ModelConfig, key: PRNGKeyArray) -> Model:
+        if self.config.token_head and self.own.outputs is None:
+            kind = LanguageModel if config.causal else MaskedModel
+            return kind(config, self.vocab_size, self.length, key)
         return TokenClassifier(config, self.vocab_size, self.length, key, self.own.outputs or self.vocab_size)
 
     def loss(self, model: Any, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array]:
@@ -172,10 +196,16 @@ class Bound(base.Task):
         return sums["loss"].sum(), weights.sum()
 
     def measures(self, model: Any, batch: Batch) -> tuple[dict[str, Float[Array, "B"]], Float[Array, "B"]]:
-        """Each example's summed loss and scores, and the weight that they are to be divided by."""
         return self._weighed(
             self.own.scores(model, batch) | {"loss": self.own.losses(model, batch, None)}, batch
         )
+
+    def scored(self, splits: Iterable[str]) -> list[Any]:
+        return [self.dataset.splits[split].columns["rows"] for split in splits]
+
+    @property
+    def _has_tokenizer(self) -> bool:
+        return self.data.tokenizer != DataConfig.tokenizer
 
     def _weighed(self, found: dict[str, Array], batch: Batch) -> tuple[dict[str, Array], Array]:
         size, shape = len(batch["tokens"]), jnp.shape(found["loss"])
@@ -235,9 +265,9 @@ class Bound(base.Task):
 class _InMemory(Dataset):
     """Stands for a prepared set. A record is the number of a row, and a held-out row is never one of training."""
 
-    def __init__(self, splits: Mapping[str, Mapping[str, np.ndarray]], vocab_size: int) -> None:
+    def __init__(self, splits: Mapping[str, Mapping[str, np.ndarray]], tokenizer: Tokenizer) -> None:
         self.folder, self.syntax, self.inherited = None, None, None  # type: ignore[assignment]
-        self.tokenizer, digest = Symbols.of(map(str, range(1, vocab_size)), spaced=True), hashlib.sha256()
+        self.tokenizer, digest = tokenizer, hashlib.sha256()
         self.splits = {}
         for split, arrays in splits.items():
             named = sorted(arrays.items())

@@ -14,9 +14,8 @@ from pe_jax.training.step import Program
 def check(program: Program) -> None:
     """It counts only what a step is sure to hold, so a run that passes may yet run out."""
     model, train, mesh = program.config.model, program.config.train, program.mesh
-    state = sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(program.state)
-    )
+    arrays = jax.tree.leaves((program.state, program.frozen.shapes))
+    state = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
     tokens = program.tokens_per_step // train.accumulate
     # Each trained layer's input is kept for the backward pass, beside one layer's own activations.
     numbers = (1 if train.only else model.layers) * model.width + model.width + model.hidden_width

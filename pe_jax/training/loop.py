@@ -50,8 +50,9 @@ class Loop:
     evaluations: Mapping[str, Callable]  # the task's own
     listed: ListedEvaluations
     on_metrics: trackers.OnMetrics | None
+    constants: dict[str, Weights]  # see `Program.load_constants`
 
-    def run(self, state: State, start: int, teacher: Weights | None = None) -> None:
+    def run(self, state: State, start: int) -> None:
         """Trains from `state`, which has had `start` steps, to the last step."""
         train, last = self.config.train, self.config.train.steps
         programs = dict(zip(train.stages, self.programs, strict=True))
@@ -86,7 +87,7 @@ class Loop:
             for step, (stage, batch) in enumerate(monitor.timing(stream), start + 1):
                 program = programs[stage]
                 monitor.before(step, state)
-                inputs = batch if teacher is None else batch | {"teacher": teacher}
+                inputs = batch | self.constants
                 with jax.profiler.StepTraceAnnotation("train", step_num=step):
                     state, metrics = train_steps[stage](state, inputs, program.seed_and_step(step - 1))
                 monitor.after(step, state)
@@ -155,7 +156,7 @@ class Loop:
 
     def _model(self, state: State) -> Any:
         # An evaluation has other shapes than a step, and so may get kernels that have not been checked.
-        return with_checked_kernels(self.programs[-1].structure.merge(state.weights))
+        return with_checked_kernels(self.programs[-1].model(state.weights, self.constants))
 
     def _evaluate_listed(
         self, labels: Sequence[str], state: State, step: int, received: Sequence[int]

@@ -1,15 +1,18 @@
-"""The model that `init_from` names. A task that `has_teacher` also gets it, frozen, with each batch."""
+"""The model that `init_from` names, and what it supplies. A task that `has_teacher` also gets it with each batch."""
 
 import dataclasses
+from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from pe_jax import storage
 from pe_jax.config.sections import Config
 from pe_jax.errors import require
-from pe_jax.models import assembly, sharding, weights
+from pe_jax.models import assembly, inheritance, sharding, weights
 from pe_jax.runs import run, sources
+from pe_jax.tasks.base import Task
 
 
 def find(config: Config) -> sources.ModelSource:
@@ -23,6 +26,25 @@ def find(config: Config) -> sources.ModelSource:
         f"{name} has its encoding or task in {', '.join(foreign)}: name that in model.encoding or task too",
     )
     return source
+
+
+def offered(source: sources.ModelSource, task: Task) -> inheritance.Places:
+    """The source's weights, without a head that was trained on other labels than this task's."""
+    shares_head = task.config.shares_labels(getattr(source.task(), "config", None))
+    places = inheritance.places(source.abstract_model())
+    return {name: place for name, place in places.items() if shares_head or not name.startswith("head.")}
+
+
+def fresh(source: sources.ModelSource, task: Task, model: Any) -> dict[str, np.ndarray]:
+    """For each array that holds any weight that the source lacks, a mask of those, which broadcasts to it."""
+    given, arrays = offered(source, task), weights.split(model)[1]
+    masks: dict[str, np.ndarray] = {}
+    for name, (array, place) in inheritance.places(model).items():
+        if name not in given:
+            layers, *rest = arrays[array].shape or (1,)
+            shape = () if place is None else (layers, *[1] * len(rest))
+            masks.setdefault(array, np.zeros(shape, bool))[() if place is None else place] = True
+    return masks
 
 
 class Teacher:

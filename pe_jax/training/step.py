@@ -19,10 +19,10 @@ from pe_jax.models import sharding, weights
 from pe_jax.models.frozen import frozen_weights
 from pe_jax.models.weights import Weights
 from pe_jax.tasks.base import Batch, Task
-from pe_jax.training import compiler, inheritance, mixed_precision, parent
+from pe_jax.training import compiler, lora, mixed_precision, parent
 from pe_jax.training import optimizer as optimizers
 
-_WEIGHTS, _DROPOUT = range(2)  # what each of a run's random keys is for
+_WEIGHTS, _DROPOUT, _ADAPTERS = range(3)  # what each of a run's random keys is for
 
 
 class State(NamedTuple):
@@ -37,6 +37,8 @@ class Program:
 
     Attributes:
         abstract_model: The model, with shapes in place of arrays.
+        frozen: The weights that `train.lora` keeps out of the `State`, and the adapters that it adds.
+        structure: That of the model with any adapters.
         state: The shapes and shardings of the `State`.
         batch: The shapes and shardings of a global batch.
         teacher: What the task learns from, if it has one. Its weights go to each step as `batch["teacher"]`.
@@ -49,11 +51,13 @@ class Program:
         with jax.set_mesh(mesh):
             _check_mesh(config)
             self.abstract_model = jax.eval_shape(self._new_model, self.seed_and_step(0))
-            self.structure, names = weights.split(self.abstract_model)
-            self._frozen = frozen_weights(self.abstract_model, config.train.length)
+            _, names = weights.split(self.abstract_model)
+            self._stopped = frozen_weights(self.abstract_model, config.train.length)
             if config.train.only is not None:
                 parts = {part for name in names for part in name.split(".") if not part.isdigit()}
                 require_choice("train.only", config.train.only, sorted(parts))
+            self.frozen = lora.Frozen(config, task, self.abstract_model, mesh)
+            self.structure = self.frozen.adapters.structure(self.abstract_model)
             chosen = self._built_in() if optimizer is None else optimizers.by_layer(optimizer, config.train)
             self._optimizer = optax.with_extra_args_support(chosen)
             self.state = sharding.placed(jax.eval_shape(self._new_state, self.seed_and_step(0)), mesh)
@@ -67,7 +71,7 @@ class Program:
 
     @property
     def parameters(self) -> int:
-        return sum(x.size for x in self.state.weights.values())
+        return sum(x.size for x in jax.tree.leaves(self.abstract_model))
 
     @property
     def tokens_per_step(self) -> int:
@@ -76,12 +80,12 @@ class Program:
     @property
     def flops_per_step(self) -> float:
         """Model FLOPs: a forward pass, and twice that for the backward. Recomputation does not count."""
-        return 3 * self.tokens_per_step * self.abstract_model.flops_per_token(self.config.train.length)
+        return self._flops(self.config.train.length)
 
     @property
     def flops_outside_attention(self) -> float:
         """The part of `flops_per_step` that does not grow with the length of a sequence."""
-        return 3 * self.tokens_per_step * self.abstract_model.flops_per_token(1)
+        return self._flops(1)
 
     def seed_and_step(self, step: int) -> np.ndarray:
         """Returns [seed, step], with the first step as 0. Passing them as an array avoids recompiling for each seed."""
@@ -90,6 +94,14 @@ class Program:
     def initial_state(self) -> State:
         with jax.set_mesh(self.mesh):
             return jax.jit(self._new_state, out_shardings=self._state_shardings)(self.seed_and_step(0))
+
+    def load_constants(self) -> dict[str, Weights]:
+        """The weights that no step changes. Each step is given them in its batch."""
+        return {key: holder.load() for key, holder in self._constants.items()}
+
+    def model(self, trained: Weights, constants: dict[str, Any]) -> Any:
+        """The model with these trained weights. `constants` may be a step's whole batch."""
+        return self.structure.merge(constants.get(lora.FROZEN, {}) | trained)
 
     def lower(self) -> tuple[jax.stages.Lowered, list[dispatch.Choice]]:
         """The step, `(state, batch, seed_and_step) -> (state, metrics)`, and the attention that it uses."""
@@ -100,7 +112,7 @@ class Program:
             out_shardings=(self._state_shardings, everywhere),
             compiler_options=dict(compiler.options(self.mesh)),
         )
-        batch = self.batch | ({"teacher": self.teacher.shapes} if self.teacher else {})
+        batch = self.batch | {key: holder.shapes for key, holder in self._constants.items()}
         with jax.set_mesh(self.mesh), dispatch.recording() as choices:
             return step.lower(self.state, batch, jax.ShapeDtypeStruct((2,), jnp.int32)), choices
 
@@ -108,10 +120,19 @@ class Program:
     def _state_shardings(self) -> State:
         return jax.tree.map(lambda x: x.sharding, self.state)
 
+    @property
+    def _constants(self) -> dict[str, Any]:
+        holders = {"teacher": self.teacher, lora.FROZEN: self.frozen}
+        return {key: holder for key, holder in holders.items() if holder and holder.shapes}
+
+    def _flops(self, length: int) -> float:
+        per_token = 3 * self.abstract_model.flops_per_token(length) - self.frozen.spared_flops_per_token()
+        return self.tokens_per_step * per_token
+
     def _built_in(self) -> optax.GradientTransformation:
         config, fresh = self.config, None
         if config.init_from and config.train.fresh_rate != 1:
-            fresh = inheritance.fresh(parent.find(config), self.task, self.abstract_model)
+            fresh = parent.fresh(parent.find(config), self.task, self.abstract_model)
         return optimizers.make(config.train, fresh)
 
     def _new_model(self, seed_and_step: Array) -> Any:
@@ -119,7 +140,8 @@ class Program:
 
     def _new_state(self, seed_and_step: Array) -> State:
         _, initial = weights.split(self._new_model(seed_and_step))
-        return State(initial, self._optimizer.init(initial))
+        trained = self.frozen.trained(initial, _key(seed_and_step, _ADAPTERS))
+        return State(trained, self._optimizer.init(trained))
 
     def _step(self, state: State, batch: Batch, seed_and_step: Array) -> tuple[State, dict[str, Array]]:
         _, step = seed_and_step
@@ -134,10 +156,11 @@ class Program:
             gradients, state.optimizer, state.weights, value=loss, value_fn=loss_at
         )
         chex.assert_trees_all_equal_shapes_and_dtypes(optimizer_state, state.optimizer)
-        model = self.structure.merge(optax.apply_updates(state.weights, updates))  # type: ignore[arg-type]
+        model = self.model(optax.apply_updates(state.weights, updates), batch)  # type: ignore[arg-type]
         model.project()
-        _, updated = weights.split(model)
-        updated |= {name: state.weights[name] for name in self._frozen}  # which no optimiser may decay
+        updated = {name: x for name, x in weights.split(model)[1].items() if name in state.weights}
+        # No optimiser may decay a parameter that is under `stop_gradient`.
+        updated |= {name: state.weights[name] for name in updated if name in self._stopped}
 
         metrics = {
             "loss": loss,
@@ -152,7 +175,8 @@ class Program:
         """The mean loss and its gradient, summed over the parts of the batch one part at a time."""
         parts = self.config.train.accumulate
         working = mixed_precision.working_copy(master, self.config.model.dtype)
-        examples = {name: x for name, x in batch.items() if name != "teacher"}
+        examples = {name: x for name, x in batch.items() if name not in self._constants}
+        batch = self.frozen.with_working_copy(batch)
 
         def of_part(part: Batch, key: Array) -> tuple[Array, Array, Weights]:
             (total, weight), gradients = jax.value_and_grad(self._loss, has_aux=True)(
@@ -177,7 +201,8 @@ class Program:
     def _loss(self, current: Weights, batch: Batch, key: Array) -> tuple[Array, Array]:
         """The task's summed loss, and the weight that it is to be divided by."""
         frozen = {name: x for name, x in current.items() if not optimizers.learns(self.config.train, name)}
-        model = self.structure.merge(current | jax.lax.stop_gradient(frozen))
+        model = self.model(current | jax.lax.stop_gradient(frozen), batch)
+        batch = {name: x for name, x in batch.items() if name != lora.FROZEN}
         if self.teacher:
             batch = batch | {"teacher": self.teacher.structure.merge(batch["teacher"])}  # type: ignore[arg-type]
         return self.task.loss(model, batch, key)

@@ -80,7 +80,8 @@ class Trainer:
                 self._announce_finished(folder)
                 return
             self._check_kernels()
-            teacher = self.program.teacher.load() if self.program.teacher else None
+            state = self._first_state() if saved is None else State(**saved)
+            constants = self.program.load_constants()
             self._announce(folder, start)
             listed = evaluating.ListedEvaluations(self.config, folder)
             loop = Loop(
@@ -91,9 +92,10 @@ class Trainer:
                 self._evaluations,
                 listed,
                 self._on_metrics,
+                constants,
             )
             try:
-                loop.run(self._first_state() if saved is None else State(**saved), start, teacher)
+                loop.run(state, start)
             except Diverged as error:
                 with hosts.together():
                     if hosts.is_leader():
@@ -133,6 +135,7 @@ class Trainer:
             "devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
             "mesh": sharding.describe(mesh.shape),
             "attention": "; ".join(preflight.describe(self._choices)),
+            **program.frozen.facts,
         }
         if program.teacher:
             facts["teacher_step"] = program.teacher.source.step
@@ -143,6 +146,8 @@ class Trainer:
         log.info(
             "  {parameters:,} parameters on {devices} ({mesh}); attention: {attention}".format_map(facts)
         )
+        if program.frozen.shapes:
+            log.info("  LoRA trains %s weights", f"{sum(x.size for x in program.state.weights.values()):,}")
         if task.dataset.parts:
             epochs = batches.epochs(task, self.config.train.steps * program.config.train.batch_size)
             by_corpus = (f"{count:.3g} of {key.partition('/')[2]}" for key, count in epochs.items())

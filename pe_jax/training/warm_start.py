@@ -2,19 +2,15 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array
 
 from pe_jax import storage
 from pe_jax.data.prepared.fingerprints import Fingerprints
-from pe_jax.encodings.compose import walk
 from pe_jax.errors import require
-from pe_jax.models import weights
-from pe_jax.runs import run
-from pe_jax.training import inheritance, parent
+from pe_jax.models import inheritance, weights
+from pe_jax.runs import adapted, run
+from pe_jax.training import parent
 from pe_jax.training.step import Program, State
 
 log = logging.getLogger(__name__)
@@ -76,43 +72,18 @@ def plan(program: Program) -> Callable[[], State]:
 
     def first_state() -> State:
         state = program.initial_state()
-        before, after = inheritance.offered(source, program.task), inheritance.places(new)
+        before, after = parent.offered(source, program.task), inheritance.places(new)
         for verb, names in [("starts afresh", after.keys() - before), ("drops", before.keys() - after)]:
             if kinds := sorted({name.rpartition("encoding.")[2].lstrip("0123456789.") for name in names}):
                 log.info("  From %s, this run %s: %s", name, verb, ", ".join(kinds))
 
         def copy(fresh: weights.Weights, loaded: weights.Weights) -> weights.Weights:
-            inert = _inert(new)
-            for key, (target, place) in after.items():
-                index = () if place is None else (place,)
-                if key in before:
-                    origin, old_place = before[key]
-                    value = loaded[origin] if old_place is None else loaded[origin][old_place]
-                    fresh[target] = fresh[target].at[index].set(_over(fresh[target][index], value, key))
-                elif key.rpartition("encoding.")[2] in inert:
-                    fresh[target] = fresh[target].at[index].set(0)
-            return fresh
+            return inheritance.overwritten(fresh, new, loaded, before)
 
         shardings = jax.tree.map(lambda x: x.sharding, program.state.weights)
         with jax.set_mesh(program.mesh):
-            loaded = weights.split(source.model(program.mesh).suited_to(new))[1]
+            held = adapted.lossless(source) if program.frozen.shapes else source  # which may halve its memory
+            loaded = weights.split(held.model(program.mesh).suited_to(new))[1]
             return state._replace(weights=jax.jit(copy, out_shardings=shardings)(state.weights, loaded))
 
     return first_state
-
-
-def _inert(model: Any) -> set[str]:
-    """The ends of the names, in `inheritance.places`, of the parameters whose zeros switch an encoding off."""
-    encodings = (each for kind in model.body.pattern for each, _ in walk(kind.encoding))
-    return {f"{type(each).__name__}.{name}" for each in encodings for name in each.inert_at_zero}
-
-
-def _over(fresh: Array, loaded: Array, name: str) -> Array:
-    """The loaded weight. A table of tokens or of absolute positions keeps the rows that both have."""
-    is_table = fresh.ndim == 2 and (name.endswith(".embedding") or name.startswith("body.encoding."))
-    is_table |= name == "transform.bias"  # which has an entry for each token
-    require(
-        fresh.shape[is_table:] == loaded.shape[is_table:],
-        f"init_from has {name} of shape {loaded.shape}, and this run's model needs {fresh.shape}",
-    )
-    return jnp.concatenate([loaded[: len(fresh)], fresh[len(loaded) :]]) if is_table else loaded

@@ -14,6 +14,7 @@ from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.evaluation.measures import loss
 from pe_jax.models.config import ModelConfig
 from pe_jax.tasks import own
+from tests import hugging_face
 
 RNG = np.random.default_rng(0)
 TRAIN, HELD = RNG.integers(7, size=(20, 6)), RNG.integers(7, size=(5, 9))
@@ -107,3 +108,40 @@ def test_a_file_names_its_tasks(tmp_path):
     for name, message in {"Mien": "did you mean 'Mine'", "Mine": "cannot make a Mine: .*losses"}.items():
         with pytest.raises(UserError, match=message):
             own.Bound(own.load(f"{tmp_path}/mine.py:{name}"), own.Config(name), DataConfig(), 6)
+
+
+class Replies(pe.Task):
+    vocab_size = 259
+
+    def arrays(self, split):
+        tokens = np.random.default_rng(self.splits.index(split)).integers(
+            self.vocab_size, size=(8, self.length + 1)
+        )
+        return {"tokens": tokens[:, :-1], "targets": tokens[:, 1:]}
+
+    def losses(self, model, batch, key):
+        return optax.softmax_cross_entropy_with_integer_labels(model(batch["tokens"], key), batch["targets"])
+
+
+def test_a_task_starts_from_a_public_model_with_its_head_and_its_tokenizer(tmp_path):
+    base = hugging_face.write_chat_model(tmp_path / "base")
+    settings = {"init_from": base, "train.steps": 1, "train.batch_size": 8, "train.length": 12}
+    run = pe.train(
+        None, settings | {"model.attention": "reference", "run_dir": tmp_path / "run"}, task=Replies
+    )
+    task = Replies()
+    task.length = 12
+    arrays = task.arrays("validation")
+    logits = pe.runs.load(base).logits(arrays["tokens"])
+    expected = optax.softmax_cross_entropy_with_integer_labels(logits, arrays["targets"]).mean()
+    assert run.metrics[0]["validation/loss"] == pytest.approx(float(expected), rel=1e-5)
+    exported = pe.runs.load(run.export(tmp_path / "export"))
+    assert exported.decode(run.encode("tide")) == "tide"
+    with pytest.raises(UserError, match="has no held-out text"):
+        pe.evaluate("length", run)
+
+    class Narrow(Replies):
+        vocab_size = 100
+
+    with pytest.raises(UserError, match="give it the same vocabulary"):
+        pe.train(None, settings | {"run_dir": tmp_path / "narrow"}, task=Narrow)

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from pe_jax.models import weights
 from pe_jax.training import warm_start
 from pe_jax.training.trainer import Trainer
 from tests import processes
+from tests.runs.test_run import ready
 
 
 @pytest.fixture(scope="module")
@@ -120,3 +122,22 @@ def test_code_that_only_the_source_names_is_never_run(base, tmp_path):
     for settings in ([], ["model.encoding=rope"]):
         with pytest.raises(UserError, match=r"name that in model\.encoding"):
             Trainer(config(source, tmp_path, *settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"), [([], 3e-5), (["train.lora=2"], 3e-4), (["train.learning_rate=3e-3"], 3e-3)]
+)
+def test_the_default_rate_suits_fine_tuning(base, tmp_path, settings, rate):
+    assert config(base, tmp_path, *settings).train.learning_rate == rate
+
+
+def test_a_run_that_took_the_earlier_default_keeps_it_in_its_sweep(base, tmp_path):
+    def rates(*settings):
+        runs = loading.load([*common, f"run_dir={tmp_path}", *settings], resuming=True).runs
+        return [(Path(run.run_dir).name, run.train.learning_rate) for run in runs]
+
+    common = [f"init_from={base}", "eval.lengths=4"]
+    ready([*common, "train.learning_rate=3e-3", f"run_dir={tmp_path}/seed=0"], 0)
+    assert rates("sweep.seed=[0,1]") == [("seed=0", 3e-3), ("seed=1", 3e-5)]
+    assert rates("sweep.seed=[0]", "sweep.train.beta1=[0.9]") == [("seed=0", 3e-3)]
+    assert rates("sweep.seed=[0]", "train.learning_rate=1e-4") == [("seed=0", 1e-4)]

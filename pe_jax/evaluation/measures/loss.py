@@ -1,4 +1,4 @@
-"""The loss and the scores of a user's own task, on its held-out arrays."""
+"""The loss and the scores of a chat model or a user's own task, on the held-out examples."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -14,12 +14,12 @@ from pe_jax.evaluation.base import Job, ModelSource, Progress, View, no_progress
 from pe_jax.evaluation.measures import classification
 from pe_jax.kernels import sharded
 from pe_jax.models import precision, sharding
-from pe_jax.models.heads import token_classifier
+from pe_jax.models.base import Model
 from pe_jax.rows import Metric, Rows, Summary
-from pe_jax.tasks.own import Bound
+from pe_jax.tasks.base import Measured
 
 
-def evaluate(loaded: Any, task: Bound, progress: Progress = no_progress) -> Rows:
+def evaluate(loaded: Any, task: Measured, progress: Progress = no_progress) -> Rows:
     """One row for each held-out split and measure. Every example counts once, at the length that it has."""
     rows, lengths = [], _lengths(task)
     for done, (split, length) in enumerate(lengths.items(), 1):
@@ -37,17 +37,17 @@ def evaluate(loaded: Any, task: Bound, progress: Progress = no_progress) -> Rows
     return rows
 
 
-def _lengths(task: Bound) -> dict[str, int]:
+def _lengths(task: Measured) -> dict[str, int]:
     return {split: len(task.example(split, 0)["tokens"]) for split in task.dataset.splits if split != "train"}
 
 
-def _measures(task: Bound, model: Any, batch: dict[str, Any]) -> Any:
+def _measures(task: Measured, model: Any, batch: dict[str, Any]) -> Any:
     with precision.full(model):
         return jax.tree.map(lambda x: sharding.constrain(x, "everywhere"), task.measures(model, batch))
 
 
 class Loss(base.ScaledModelEvaluation):
-    model_kind = token_classifier.TokenClassifier
+    model_kind = Model
 
     view = View(
         {"run": "", "split": "", "length": ",", "metric": "", "score": ".4f", "examples": ","},
@@ -58,6 +58,10 @@ class Loss(base.ScaledModelEvaluation):
     def jobs(self, models: Sequence[ModelSource]) -> Iterator[Job]:
         for source in models:
             task, model = source.task(), source.abstract_model()
+            require(
+                isinstance(task, Measured),
+                f"{source.name} is {model.description}, and this needs a run of task=chat or of a task of your own",
+            )
             for split, length in (lengths := _lengths(task)).items():
                 model.at_length(length).body.check_length(length)
                 batch = {
@@ -65,8 +69,7 @@ class Loss(base.ScaledModelEvaluation):
                     for name, x in task.example(split, 0).items()
                 }
                 jax.eval_shape(task.measures, model.at_length(length), batch)
-            scored = [task.dataset.splits[split].columns["rows"] for split in lengths]
-            targets = sha256_of_examples(task.dataset.hash, scored)
+            targets = sha256_of_examples(task.dataset.hash, task.scored(lengths))
             yield Job(source, targets, functools.partial(evaluate, task=task))
 
     scalars = staticmethod(classification.Classification.scalars)

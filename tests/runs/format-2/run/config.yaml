@@ -1,0 +1,98 @@
+run_dir: run
+arm: ''
+seed: 0
+init_from: base
+task:
+  name: language
+  isolate_documents: true
+  positions: consecutive
+  target_length: null
+  own_tags: false
+data:
+  path: text
+  weights: null
+  validation_path: null
+  hold_out_every: 10
+  text_field: text
+  tokenizer: base/config.json
+  vocab_size: 259
+  parser: null
+  tags: parsed
+  cache_dir: cache
+model:
+  encoding: pope
+  window:
+  - null
+  causal: true
+  layers: 1
+  width: 8
+  heads: 4
+  kv_heads: 2
+  head_dim: 4
+  block: pre_norm
+  mlp: swiglu
+  mlp_width: 4
+  norm: rms
+  norm_epsilon: 1.0e-05
+  bias: false
+  qk_norm: false
+  attention_scale: null
+  attention_soft_cap: null
+  sinks: false
+  dropout: 0.0
+  attention_dropout: 0.0
+  init_scale: 0.02
+  embedding: plain
+  token_types: 0
+  special_tokens: []
+  output: plain
+  logit_soft_cap: null
+  tie_embeddings: true
+  dtype: float32
+  remat: false
+  attention: reference
+train:
+  steps: 2
+  tokens: null
+  batch_size: 2
+  length: 8
+  length_schedule: null
+  accumulate: 1
+  optimizer: adamw
+  learning_rate: 0.05
+  encoding_rate: 1.0
+  fresh_rate: 1.0
+  schedule: cosine
+  warmup_steps: 0
+  decay_to: 0.1
+  decay_share: 0.2
+  beta1: 0.9
+  beta2: 0.95
+  epsilon: 1.0e-08
+  weight_decay: 0.01
+  encoding_decay: 0.0
+  clip: 1.0
+  only: null
+  lora: 2
+  lora_alpha: 16.0
+  lora_full: []
+  log_every: 10
+  checkpoint_every: 200
+  keep_checkpoints: 2
+  keep_every: null
+  tensorboard: false
+  wandb: null
+  profile: false
+eval:
+  every: null
+  lengths:
+  - 8
+  tokens: 8
+  trials: 10
+  context: null
+mesh:
+  data: -1
+  fsdp: 1
+  context: 1
+  tensor: 1
+  overflow: null
