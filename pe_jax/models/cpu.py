@@ -7,7 +7,6 @@ import mmap
 import os
 import platform
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -70,21 +69,31 @@ def keep_freed_memory() -> None:
         libc.free(ctypes.c_void_p(start))
 
 
-def dot_general(x: Array, kernel: Array, *arguments: Any, **options: Any) -> Array:
-    """A linear layer's product."""
-    if not is_target() or x.dtype != "float32":
-        return lax.dot_general(x, kernel, *arguments, **options)
-    return _product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+def linear(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
+    """A linear layer's product, in the dtype of its operands."""
+    if not is_target():
+        return jnp.dot(x, kernel)
+    return _linear(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
 
 
 def unembed(x: Float[Array, "B T width"], table: Float[Array, "tokens width"]) -> Float[Array, "B T tokens"]:
     """The product of each state with each row of a table, in float32."""
-    if not is_target() or x.dtype != "float32" or x.size > _FEW_ROWS * x.shape[-1]:
-        return dot_general(x, table.T, (([2], [0]), ([], [])), preferred_element_type="float32")
+    if not is_target() or x.dtype != "float32":
+        return product(x, table.T)
+    if x.size > _FEW_ROWS * x.shape[-1]:
+        return linear(x, table.T)
     # XLA repacks the right operand, and reads the left as it lies. It gives a single column to one thread.
     rows = x.reshape(-1, x.shape[-1])
     columns = lax.optimization_barrier(jnp.pad(rows, [(0, int(len(rows) == 1)), (0, 0)]).T)
     return lax.optimization_barrier(table @ columns).T[: len(rows)].reshape(*x.shape[:-1], -1)
+
+
+def product(left: Float[Array, "... N K"], right: Float[Array, "... K M"]) -> Float[Array, "... N M"]:
+    """`left @ right`, summed in float32. Only with that result does jax 0.10 use a CPU's bfloat16 instructions."""
+    if is_target() and not chips.multiplies_quickly(left.dtype):
+        left, right = left.astype(jnp.float32), right.astype(jnp.float32)
+    multiply = jnp.dot if right.ndim == 2 else jnp.matmul
+    return multiply(left, right, preferred_element_type=jnp.float32)
 
 
 def transposed_product(
@@ -92,17 +101,20 @@ def transposed_product(
 ) -> Float[Array, "... a b"]:
     """`small.mT @ large`, in float32. Left alone, XLA may transpose the larger operand."""
     keep = lax.optimization_barrier if is_target() else lambda x: x
-    return keep(jnp.matmul(keep(small.mT), large, preferred_element_type=jnp.float32))
+    return keep(product(keep(small.mT), large))
 
 
 @jax.custom_vjp
-def _product(
-    x: Float[Array, "N inputs"], kernel: Float[Array, "inputs outputs"]
-) -> Float[Array, "N outputs"]:
-    if len(x) > _FEW_ROWS or len(kernel) % _BAND:
-        return x @ kernel
-    # XLA gives one row to one thread, and repacks the kernel for a few. Written out for bands of the kernel, the
-    # product is a loop that all threads share. A `sum` over the bands would draw it into a slower library.
+def _linear(x: Float[Array, "N inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "N outputs"]:
+    if len(x) <= _FEW_ROWS and len(kernel) % _BAND == 0 and x.dtype == jnp.float32:
+        return _product_by_bands(x, kernel)
+    return product(x, kernel).astype(x.dtype)
+
+
+def _product_by_bands(x: Float[Array, "N inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
+    """XLA gives one row to one thread, and repacks the kernel for a few. Written out for bands of the kernel, the
+    product is a loop that all threads share. A `sum` over the bands would draw it into a slower library.
+    """
     x = lax.optimization_barrier(x.reshape(len(x), -1, _BAND).swapaxes(0, 1))
     bands = kernel.reshape(-1, 1, _BAND, kernel.shape[1])
     parts = functools.reduce(jnp.add, (x[:, :, row, None] * bands[:, :, row] for row in range(_BAND)))
@@ -110,11 +122,15 @@ def _product(
     return (ones @ lax.collapse(parts, 1)).reshape(parts.shape[1:])
 
 
+def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+    return product(x, kernel).astype(x.dtype), (x, kernel)
+
+
 def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    if x.shape[1] <= d_y.shape[1]:
-        return d_y @ kernel.T, transposed_product(x, d_y)
-    return d_y @ kernel.T, transposed_product(d_y, x).T
+    d_x = product(d_y, kernel.T)
+    d_kernel = transposed_product(x, d_y) if x.shape[1] <= d_y.shape[1] else transposed_product(d_y, x).T
+    return d_x.astype(x.dtype), d_kernel.astype(kernel.dtype)
 
 
-_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
+_linear.defvjp(_forward, _backward)

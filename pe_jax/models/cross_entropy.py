@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pe_jax.kernels import chips
+from pe_jax.kernels import chips, softmax
 from pe_jax.kernels.call import MASKED
 from pe_jax.kernels.sharded import BATCH, CONTEXT, TENSOR
 from pe_jax.models import cpu, sharding
@@ -150,7 +150,7 @@ def _softmax(options: Options, logits: Array, targets: Array) -> tuple[Array, Ar
 def _peak_and_sum(logits: Array) -> tuple[Array, Array]:
     """The greatest logit, and the sum of exp(logit - peak). A GPU waits for memory, so it finds both at once."""
     if chips.current().platform != "gpu":
-        peak = logits.max(axis=-1)
+        peak = softmax.row_max(logits)
         return peak, jnp.exp(logits - peak[..., None]).sum(axis=-1)
 
     def merge(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:

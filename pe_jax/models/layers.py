@@ -18,8 +18,7 @@ class Linear(nnx.Linear):
 
     def __call__(self, inputs: Array, out_sharding: None = None) -> Array:
         kernel = self.kernel[...].astype(self.dtype)
-        contracted = [inputs.ndim - 1], [0]
-        outputs = cpu.dot_general(inputs.astype(self.dtype), kernel, (contracted, ([], [])))
+        outputs = cpu.linear(inputs.astype(self.dtype), kernel)
         return outputs if self.bias is None else outputs + broadcast_like(self.bias[...], outputs)
 
 

@@ -55,7 +55,8 @@ def test_values_and_gradients_match_optax(loss, options, platform, monkeypatch):
     )
 
 
-def test_both_passes_take_three_products_in_the_models_dtype():
+def test_both_passes_take_three_products_in_the_models_dtype(monkeypatch):
+    monkeypatch.setattr("pe_jax.kernels.chips._cpu_has_bfloat16", lambda: True)
     gradient = jax.grad(functools.partial(cross_entropy.total, Options(VOCAB, None, 0.0, 3 * ROWS)), (0, 1))
     equations = jaxprs.equations(gradient, *inputs(jnp.bfloat16))
     products = [equation for equation, _ in equations if equation.primitive.name == "dot_general"]
