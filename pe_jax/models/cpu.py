@@ -73,7 +73,8 @@ def linear(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]
     """A linear layer's product, in the dtype of its operands."""
     if not is_target():
         return jnp.dot(x, kernel)
-    return _linear(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+    multiply = _linear if x.dtype == jnp.float32 else _narrow_linear
+    return multiply(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
 
 
 def unembed(x: Float[Array, "B T width"], table: Float[Array, "tokens width"]) -> Float[Array, "B T tokens"]:
@@ -106,9 +107,9 @@ def transposed_product(
 
 @jax.custom_vjp
 def _linear(x: Float[Array, "N inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "N outputs"]:
-    if len(x) <= _FEW_ROWS and len(kernel) % _BAND == 0 and x.dtype == jnp.float32:
+    if len(x) <= _FEW_ROWS and len(kernel) % _BAND == 0:
         return _product_by_bands(x, kernel)
-    return product(x, kernel).astype(x.dtype)
+    return x @ kernel
 
 
 def _product_by_bands(x: Float[Array, "N inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
@@ -122,15 +123,20 @@ def _product_by_bands(x: Float[Array, "N inputs"], kernel: Float[Array, "inputs 
     return (ones @ lax.collapse(parts, 1)).reshape(parts.shape[1:])
 
 
-def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
-    return product(x, kernel).astype(x.dtype), (x, kernel)
-
-
 def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    d_x = product(d_y, kernel.T)
-    d_kernel = transposed_product(x, d_y) if x.shape[1] <= d_y.shape[1] else transposed_product(d_y, x).T
-    return d_x.astype(x.dtype), d_kernel.astype(kernel.dtype)
+    if x.shape[1] <= d_y.shape[1]:
+        return d_y @ kernel.T, transposed_product(x, d_y)
+    return d_y @ kernel.T, transposed_product(d_y, x).T
 
 
-_linear.defvjp(_forward, _backward)
+_linear.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
+
+
+@jax.custom_jvp
+def _narrow_linear(x: Float[Array, "N inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
+    return product(x, kernel).astype(x.dtype)
+
+
+# The derivative of `product` would multiply by float32 gradients.
+_narrow_linear.defjvps(lambda d_x, _, x, kernel: d_x @ kernel, lambda d_kernel, _, x, kernel: x @ d_kernel)
