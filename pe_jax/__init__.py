@@ -16,13 +16,13 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from pe_jax import nnx as nnx
     from pe_jax._library import *  # noqa: F403
-    from pe_jax.api import evaluate as evaluate
-    from pe_jax.api import list_runs as list_runs
-    from pe_jax.api import report as report
-    from pe_jax.api import show as show
-    from pe_jax.api import status as status
-    from pe_jax.api import sweep as sweep
-    from pe_jax.api import train as train
+    from pe_jax.api.encodings import show as show
+    from pe_jax.api.evaluations import evaluate as evaluate
+    from pe_jax.api.reports import report as report
+    from pe_jax.api.training import list_runs as list_runs
+    from pe_jax.api.training import sweep as sweep
+    from pe_jax.api.training import train as train
+    from pe_jax.runs.progress import status as status
     from pe_jax.tasks.own import Task as Task
 else:
 

@@ -7,6 +7,7 @@ import rich.console
 from rich.segment import Segment
 from rich.text import Text
 
+from pe_jax import waiting
 from pe_jax.errors import printable
 
 
@@ -15,6 +16,10 @@ class Console(rich.console.Console):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(markup=False, highlight=False, emoji=False, soft_wrap=True, **options)
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        waiting.note_output()
+        super().print(*objects, **options)
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)

@@ -4,6 +4,9 @@ from pathlib import Path
 
 # Keeps libtpu, where it is installed without a TPU, from asking a cloud metadata server for one.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault(
+    "PE_JAX_PROGRESS_SECONDS", "0"
+)  # or what a command prints would depend on the machine's speed
 
 import jax
 import pytest

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from pe_jax import compilation, waiting
 from pe_jax.encodings import AXIAL_ENCODINGS, ENCODINGS
 from pe_jax.encodings.base import Encoding
 from pe_jax.encodings.nope import in_attention
@@ -22,6 +23,7 @@ _PLAIN = parity.Case(length=1152, batch=1, heads=4, kv_heads=2, head_dim=64, dty
 _PACKED = dataclasses.replace(_PLAIN, length=643, packed=True, return_lse=True, window=300, is_causal=False)
 
 
+@compilation.cached()
 def check(names: Sequence[str] | None = None, *, interpret: bool = False) -> list[dict[str, Any]]:
     """Checks each encoding against the contract, and on each implementation of attention.
 
@@ -37,11 +39,15 @@ def check(names: Sequence[str] | None = None, *, interpret: bool = False) -> lis
     """
     encodings = {name: parse(name) for name in names or ENCODINGS | AXIAL_ENCODINGS}
     chip, rows = jax.devices()[0].device_kind, []
-    for name, encoding in encodings.items():
-        log.info("Checking %s", name)
-        results = {"contract": _verdict(contract.violations(encoding))}
-        results |= {kernel: _compare(in_attention(encoding), kernel, interpret) for kernel in _FUSED}
-        rows += [{"encoding": name, "check": key, "chip": chip, **result} for key, result in results.items()]
+    with waiting.on("checking") as wait:
+        for done, (name, encoding) in enumerate(encodings.items(), 1):
+            log.info("Checking %s", name)
+            results = {"contract": _verdict(contract.violations(encoding))}
+            results |= {kernel: _compare(in_attention(encoding), kernel, interpret) for kernel in _FUSED}
+            rows += [
+                {"encoding": name, "check": key, "chip": chip, **result} for key, result in results.items()
+            ]
+            wait.advance(done / len(encodings))
     return rows
 
 

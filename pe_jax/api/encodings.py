@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from pe_jax import storage, values
+from pe_jax import compilation, storage, values
 from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
 from pe_jax.errors import require
@@ -21,6 +21,7 @@ _MOST_VALUES = 2**27  # of one sequence's keys
 _DISTANCES = 400
 
 
+@compilation.cached()
 def show(
     encodings: str | Encoding | Iterable[str | Encoding],
     out: str | os.PathLike | None = None,

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from rich import progress
 
-from pe_jax import hosts, storage
+from pe_jax import compilation, hosts, storage, waiting
 from pe_jax.api.models import Names, Runs, listed
 from pe_jax.console import stderr
 from pe_jax.data.readers import corpus
@@ -54,6 +54,7 @@ def evaluate(name: str, runs: Names = (), *, plot: str | os.PathLike | None = No
     return json.loads(json.dumps(rows), parse_constant=lambda not_finite: None)
 
 
+@compilation.cached()
 def measure(evaluation: Evaluation, names: Sequence[str | ModelSource]) -> Rows:
     """Every model's rows. All inputs are checked first, and then the models are loaded one at a time."""
     require(names or not evaluation.takes_runs, f"{evaluation.name()} needs a run")
@@ -140,20 +141,24 @@ def _measure(evaluation: Evaluation, job: Job, made_from: str, advance: Progress
 
 @contextlib.contextmanager
 def _progress_bar(name: str) -> Iterator[Progress]:
-    """A bar on a terminal. Elsewhere a line for each model, and another at each tenth of a long wait."""
-    columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn()
+    """A bar on a terminal. Elsewhere a line for each model, and the time left whenever the log falls silent."""
     hidden = not (stderr.is_terminal and hosts.is_leader())
     if hidden:
         log.info("Evaluating %s", name)
-    with progress.Progress(
-        *columns, progress.TimeRemainingColumn(), console=stderr, transient=True, disable=hidden
-    ) as bar:
-        bar.add_task(name, total=1)
-        (task,) = bar.tasks
+    columns = progress.SpinnerColumn(), progress.TextColumn("{task.description}", markup=False)
+    bar = progress.Progress(
+        *columns,
+        progress.BarColumn(),
+        progress.TimeRemainingColumn(),
+        console=stderr,
+        transient=True,
+        disable=hidden,
+    )
+    with bar, waiting.on(f"evaluating {name}") as wait:
+        task = bar.add_task(name, total=1)
 
         def advance(share: float) -> None:
-            if hidden and int(10 * share) > int(10 * task.completed) and (task.elapsed or 0) > 30:
-                log.info("  %.0f%% after %.0f s", 100 * share, task.elapsed)
-            bar.update(task.id, completed=share)
+            wait.advance(share)
+            bar.update(task, completed=share)
 
         yield advance

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from etils import epath
 
-from pe_jax import hosts, objects, storage
+from pe_jax import compilation, hosts, objects, storage, waiting
 from pe_jax.config import loading, reuse
 from pe_jax.config.sections import Config, leaves
 from pe_jax.encodings import parse
@@ -149,6 +149,7 @@ class RunsDiverged(RunError):
         self.finished = finished
 
 
+@compilation.cached()
 def run_all(
     configs: Sequence[Config],
     on_metrics: OnMetrics | None = None,
@@ -166,22 +167,26 @@ def run_all(
         is_known = isinstance(index, int | np.integer) and 0 <= index < len(configs)
         require(is_known, f"no run has the index {index!r}: this sweep's go from 0 to {len(configs) - 1}")
         configs = [configs[index]]
-    trainers = [Trainer(config, _own_optimizer(config), on_metrics) for config in configs]
+    with waiting.on("checking the settings and preparing the data"):
+        trainers = [Trainer(config, _own_optimizer(config), on_metrics) for config in configs]
     if folder is not None:
         with hosts.together():
             if hosts.is_leader():
                 sweeps.record_order(folder, directories)
     finished, failures = [], []
-    for config, trainer in zip(configs, trainers, strict=True):
-        try:
-            trainer.train()
-        except Diverged as error:
-            if len(configs) == 1:
-                raise
-            log.error("In %s, %s. The sweep goes on.", config.run_dir, error)
-            failures.append(f"{config.run_dir} at step {error.step}")
-        else:
-            finished.append(Trained(sources.pinned(config.run_dir, config.objects)))
+    with waiting.on("training") as wait:
+        for number, (config, trainer) in enumerate(zip(configs, trainers, strict=True), 1):
+            wait.label = f"run {number} of {len(configs)}"
+            try:
+                trainer.train()
+            except Diverged as error:
+                if len(configs) == 1:
+                    raise
+                log.error("In %s, %s. The sweep goes on.", config.run_dir, error)
+                failures.append(f"{config.run_dir} at step {error.step}")
+            else:
+                finished.append(Trained(sources.pinned(config.run_dir, config.objects)))
+            wait.advance(number / len(configs))
     if failures:
         raise RunsDiverged(
             f"{len(failures)} of {len(configs)} runs diverged: {'; '.join(failures)}", finished

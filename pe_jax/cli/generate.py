@@ -5,7 +5,7 @@ import sys
 
 from etils import epath
 
-from pe_jax import hosts, storage, values
+from pe_jax import hosts, storage, values, waiting
 from pe_jax.api import generation
 from pe_jax.api.models import Runs
 from pe_jax.cli import commands, common
@@ -53,6 +53,8 @@ def main(arguments: commands.Generate) -> None:
 def _print(part: str) -> None:
     """A model may write anything, and a terminal would obey its control characters."""
     print(printable(part, keep="\n\t") if sys.stdout.isatty() else part, end="", flush=True)
+    if part:
+        waiting.note_output()
 
 
 def _prompt(arguments: commands.Generate, runs: Runs) -> tuple[str, epath.Path | None]:

@@ -10,18 +10,17 @@ import sys
 import threading
 import time
 import traceback
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
 
-from pe_jax import hosts, storage
+from pe_jax import compilation, hosts
 from pe_jax.errors import RunError, explain, printable
 from pe_jax.models import cpu
 from pe_jax.options import flag
-from pe_jax.training import inputs, launchers
+from pe_jax.training import launchers
 
 _GRACE = 5  # seconds that a host has to clear up, once another has failed
 _leaving = threading.Lock()
@@ -40,9 +39,9 @@ def joined(command: str, given: Mapping[str, Any], paths: Sequence[str | None]) 
         cpu.keep_freed_memory()
         launchers.connect(given["coordinator"], given["hosts"], given["host_index"])
     if hosts.count() == 1:
-        if "topology" not in given:  # a program for chips that are not here cannot be loaded again
-            keep_compiled()
-        yield
+        is_planning = "topology" in given  # a program for chips that are not here cannot be loaded again
+        with contextlib.nullcontext() if is_planning else compilation.cached():
+            yield
         return
     with _watched():
         launchers.share_gpus()
@@ -51,25 +50,9 @@ def joined(command: str, given: Mapping[str, Any], paths: Sequence[str | None]) 
         yield
 
 
-def keep_compiled() -> None:
-    """Turns on JAX's persistent compilation cache, unless the user has set it or its folder cannot be written.
-
-    It is not for many hosts: only host 0 writes, and a host that finds a program leaves the others waiting
-    for its part in compiling it.
-    """
-    options, folder = jax.config.values, storage.cache() / "compiled"
-    if options["jax_compilation_cache_dir"] is not None or not options["jax_enable_compilation_cache"]:
-        return
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # whoever writes here can run code
-    if not os.access(folder, os.W_OK | os.X_OK):
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    # An entry that another process has half written fails to decompress, and JAX compiles in its place.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
-
-
 def _agree(command: str, given: Mapping[str, Any], paths: Sequence[str | None]) -> None:
+    from pe_jax.training import inputs  # which loads the whole trainer, as `check` need not
+
     shared = {key: value for key, value in given.items() if key not in _PER_HOST}
     hosts.agree({"the command": command})
     hosts.agree({"RUN" if key == "runs" else flag(key): value for key, value in shared.items()})

@@ -1,5 +1,6 @@
 """Prints how far each run has come. It does not import JAX."""
 
+from pe_jax import waiting
 from pe_jax.cli import commands, common
 from pe_jax.rows import Row
 from pe_jax.runs import progress
@@ -19,17 +20,5 @@ def _for_the_table(row: Row) -> Row:
     return row | {
         "step": None if row["step"] is None else f"{row['step']:,}/{row['steps']:,}",
         "tokens/s": row["tokens_per_second"],
-        "time_left": _clock(row["seconds_left"]) if row["seconds_left"] else None,
+        "time_left": waiting.clock(row["seconds_left"]) if row["seconds_left"] else None,
     }
-
-
-def _clock(seconds: float) -> str:
-    """As Slurm writes a time limit.
-
-    >>> _clock(61), _clock(90_000)
-    ('0:01:01', '1-01:00:00')
-    """
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    return f"{days}-{hours:02}:{minutes:02}:{seconds:02}" if days else f"{hours}:{minutes:02}:{seconds:02}"

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from etils import epath
 
+from pe_jax import waiting
 from pe_jax.data import prepare
 from pe_jax.data.prepared import tagging
 from pe_jax.data.prepared.dataset import Split
@@ -119,7 +120,8 @@ class ModelSource(abc.ABC):
     def load(self) -> LoadedModel:
         """The model on the active mesh, or else on every device. It checks each kernel before it trusts it."""
         mesh = jax.sharding.get_mesh()
-        model = self.model(sharding.make_mesh(sharding.MeshConfig()) if mesh.empty else mesh)
+        with waiting.on(f"loading {self.name}"):
+            model = self.model(sharding.make_mesh(sharding.MeshConfig()) if mesh.empty else mesh)
         model = with_checked_kernels(model)
         tagger = self.tagger if model.given_inputs else None
         return LoadedModel(self.name, model, self.tokenizer(), self.train_length, self.stop_tokens, tagger)

@@ -28,6 +28,7 @@ from pe_jax.runs import checkpoints, code, lock, optimizers, sweeps
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.base import Task
 
+_ADVICE = "Choose another run_dir."
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "sentencepiece", "numpy")
 
 
@@ -258,15 +259,21 @@ def resolve(config: Config, dataset: Dataset) -> Config:
     return dataclasses.replace(config, task=task, data=data, init_from=init_from)
 
 
-def check_available(config: Config, dataset: Dataset) -> None:
-    """Raises unless the run directory is new, empty, or holds this very run."""
-    folder, advice = storage.path(config.run_dir), "Choose another run_dir."
+def check_folder(folder: epath.Path) -> None:
+    """Raises unless the run directory is new, empty, or holds a run. It needs neither a model nor the data."""
     checkpoints.place(folder)
     if not is_run(folder):
         require(not folder.exists() or folder.is_dir(), f"run_dir {folder} is a file")
         others = [path for path in storage.children(folder) if not path.name.startswith(".")]
         was_started = (folder / lock.FILENAME).exists() and not (folder / CHECKPOINTS).exists()
-        require(not others or was_started, f"{folder} is not empty, and is not a run. {advice}")
+        require(not others or was_started, f"{folder} is not empty, and is not a run. {_ADVICE}")
+
+
+def check_available(config: Config, dataset: Dataset) -> None:
+    """Raises unless the run directory is new, empty, or holds this very run."""
+    folder = storage.path(config.run_dir)
+    check_folder(folder)
+    if not is_run(folder):
         return
     run = Run(folder)
     old, new = (flatten(dataclasses.asdict(c)) for c in (run.written, config))
@@ -279,7 +286,7 @@ def check_available(config: Config, dataset: Dataset) -> None:
     changes += run.code.changes(config) if has_progress else []
     if not changes and run.manifest["data"]["hash"] != dataset.hash:
         changes.append("the corpus, the tokenizer or the parser has changed")
-    require(not changes, f"{folder} holds a different run: {'; '.join(changes)}. {advice}")
+    require(not changes, f"{folder} holds a different run: {'; '.join(changes)}. {_ADVICE}")
     last, steps = run.step or 0, config.train.steps
     require(last <= steps, f"{folder} is at step {last}, past train.steps={steps}")
     require(

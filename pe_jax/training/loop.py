@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from etils import epath
 
-from pe_jax import hosts, storage
+from pe_jax import hosts, storage, waiting
 from pe_jax.config.sections import Config, Stage
 from pe_jax.errors import RunError
 from pe_jax.models.checked import with_checked_kernels
@@ -64,7 +64,8 @@ class Loop:
                 listeners.append(stack.enter_context(heartbeat.beating(self.folder, start, last)))
             # Every length is compiled now, so that one which cannot be stops the run at once.
             ahead = zip(train.stages, self.lowered, strict=True)
-            train_steps = {stage: lowered.compile() for stage, lowered in ahead if stage.steps.stop > start}
+            with waiting.on("compiling the step"):
+                train_steps = {stage: step.compile() for stage, step in ahead if stage.steps.stop > start}
             received = stack.enter_context(signals.collected())
             saver = stack.enter_context(
                 contextlib.closing(checkpoints.Saver(self.folder / run.CHECKPOINTS, train))

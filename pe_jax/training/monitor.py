@@ -11,7 +11,7 @@ import jax
 from etils import epath
 from rich import progress
 
-from pe_jax import hosts
+from pe_jax import hosts, waiting
 from pe_jax.config.sections import TrainConfig
 from pe_jax.console import stderr
 from pe_jax.kernels import chips
@@ -32,10 +32,11 @@ class Monitor(contextlib.ExitStack):
 
     def __init__(self, program: Program, folder: epath.Path, start: int) -> None:
         super().__init__()
-        self._waited = 0.0
+        self._start, self._waited = start, 0.0
         self._config, self._timed_from = program.config.train, (start, time.perf_counter())
         self._log, self._profiler = None, self.enter_context(contextlib.ExitStack())
         self._traces: dict[range, epath.Path] = {}
+        self._wait = self.enter_context(waiting.on(f"step {start}/{self._config.steps}"))
         if not hosts.is_leader():
             return
         self._traces = _traces(self._config, folder / "profile", start)
@@ -43,12 +44,18 @@ class Monitor(contextlib.ExitStack):
         self.callback(self._log.close)
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
         self._bar = progress.Progress(
-            *columns, "{task.description}", console=stderr, disable=not stderr.is_terminal
+            progress.SpinnerColumn(),
+            *columns,
+            "{task.description}",
+            console=stderr,
+            disable=not stderr.is_terminal,
         )
         self._task = self.enter_context(self._bar).add_task("", total=self._config.steps, completed=start)
 
     def before(self, step: int, state: State) -> None:
         """Starts any trace that begins at this step, once the devices have finished the steps before it."""
+        self._wait.label = f"step {step}/{self._config.steps}"
+        self._wait.advance((step - 1 - self._start) / (self._config.steps - self._start))
         for steps, folder in self._traces.items():
             if step == steps.start:
                 jax.block_until_ready(state)
@@ -96,7 +103,9 @@ class Monitor(contextlib.ExitStack):
         if len(named) > _MOST_SCORES:
             scores += f"  and {len(named) - _MOST_SCORES} more in {METRICS}"
         if scores or (self._bar.disable and row["step"] % (10 * self._config.log_every) == 0):
-            log.info("step %d/%d  %s%s", row["step"], self._config.steps, status, scores)
+            left = self._wait.seconds_left() if row["step"] < self._config.steps else None
+            ending = "" if left is None else f"  {waiting.clock(left)} left"
+            log.info("step %d/%d  %s%s%s", row["step"], self._config.steps, status, scores, ending)
 
     def draft(self, row: metrics.Row) -> None:
         if self._log is not None:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from pe_jax.config.sections import Config
 from pe_jax.errors import require, require_choice
-from pe_jax.kernels import dispatch
+from pe_jax.kernels import dispatch, unoptimised
 from pe_jax.kernels.sharded import BATCH, CONTEXT, FSDP, TENSOR
 from pe_jax.models import sharding, weights
 from pe_jax.models.frozen import frozen_weights
@@ -23,6 +23,7 @@ from pe_jax.training import compiler, lora, mixed_precision, parent
 from pe_jax.training import optimizer as optimizers
 
 _WEIGHTS, _DROPOUT, _ADAPTERS = range(3)  # what each of a run's random keys is for
+_FEW_WEIGHTS = 2**22  # unoptimised code draws this many in half a second
 
 
 class State(NamedTuple):
@@ -93,7 +94,8 @@ class Program:
 
     def initial_state(self) -> State:
         with jax.set_mesh(self.mesh):
-            return jax.jit(self._new_state, out_shardings=self._state_shardings)(self.seed_and_step(0))
+            jit = unoptimised.jit if self.parameters <= _FEW_WEIGHTS else jax.jit
+            return jit(self._new_state, out_shardings=self._state_shardings)(self.seed_and_step(0))
 
     def load_constants(self) -> dict[str, Weights]:
         """The weights that no step changes. Each step is given them in its batch."""

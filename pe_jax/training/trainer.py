@@ -42,6 +42,7 @@ class Trainer:
         self._on_metrics = on_metrics
         _check_hosts_agree(config)
         mesh, folder = stages.make_mesh(config), storage.path(config.run_dir)
+        run.check_folder(folder)
         task = run.with_stored_tokenizer(config, folder).make_task()
         if run.is_run(folder):
             task.stored_data = run.Run(folder).manifest["data"]

@@ -3,6 +3,9 @@
 import io
 import logging
 import random
+import re
+import threading
+import types
 import unicodedata
 import warnings
 
@@ -12,8 +15,9 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 from rich import progress
 
-from pe_jax import console, errors
-from pe_jax.cli import common, job, main
+from pe_jax import compilation, console, errors, waiting
+from pe_jax.api import checks
+from pe_jax.cli import common, main
 
 NAME = "a\x1b]0;title\x07\r\x9b2J\u202e\udcff\u00e9"
 SHOWN = "a\\x1b]0;title\\x07\\r\\x9b2J\\u202e\\udcff\u00e9"
@@ -85,11 +89,67 @@ def test_a_command_keeps_what_it_compiles_and_passes_over_a_half_written_entry(c
 @pytest.mark.parametrize("own", ["", "mine"])
 def test_the_users_own_cache_setting_stands(compiled, own):
     jax.config.update("jax_compilation_cache_dir", own)
-    job.keep_compiled()
-    assert (jax.config.jax_compilation_cache_dir, compiled.exists()) == (own, False)
+    with compilation.cached():
+        assert (jax.config.jax_compilation_cache_dir, compiled.exists()) == (own, False)
 
 
 def test_a_cache_that_cannot_be_made_is_done_without(compiled):
     compiled.parent.write_text("a file")
-    job.keep_compiled()
-    assert jax.config.jax_compilation_cache_dir is None
+    with compilation.cached():
+        assert jax.config.jax_compilation_cache_dir is None
+
+
+def test_a_python_call_keeps_what_it_compiles_and_then_leaves_jax_as_it_was(compiled, monkeypatch):
+    def violations(encoding):
+        jax.jit(lambda x: 5 * x)(np.int32(2))
+        return []
+
+    monkeypatch.setattr(checks.contract, "violations", violations)
+    monkeypatch.setattr(checks, "_FUSED", [])
+    checks.check(["nope"])
+    jax.jit(lambda x: 7 * x)(np.int32(2))
+    assert (len(list(compiled.glob("*-cache"))), jax.config.jax_compilation_cache_dir) == (1, None)
+
+
+def test_a_silent_command_says_what_it_waits_for(monkeypatch, capsys):
+    heard = threading.Event()
+
+    def command(_):
+        with waiting.on("counting sheep"):
+            monkeypatch.setattr(
+                waiting.log, "filters", [lambda line: "sheep" in line.getMessage() and not heard.set()]
+            )
+            heard.wait(60)
+
+    monkeypatch.setenv("PE_JAX_PROGRESS_SECONDS", "0.01")
+    monkeypatch.setattr("pe_jax.cli.prepare.main", command)
+    assert main(["prepare"]) == 0
+    assert re.search(r"^  counting sheep: 0:00:\d\d so far$", capsys.readouterr().err, re.MULTILINE)
+    monkeypatch.setenv("PE_JAX_PROGRESS_SECONDS", "soon")
+    assert main(["prepare"]) == 2
+
+
+def test_the_time_left_leaves_out_compiling_and_follows_the_recent_speed(monkeypatch):
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(waiting, "time", clock)
+    wait = waiting.Wait("work")
+
+    def after(seconds, share=None):
+        clock.now += seconds
+        if share is not None:
+            wait.advance(share)
+        return str(wait)
+
+    assert after(29) == "work: 0:00:29 so far"
+    assert after(1, 0.1) == "work: 0:04:30 left"
+    assert after(10, 0.2) == "work: 0:01:20 left"
+    assert after(70) == "work: 0:00:10 left"
+    assert after(20) == "work: 0:02:10 so far"
+    after(10, 0.3)
+    assert after(100, 0.4) == "work: 0:10:00 left"
+
+
+def test_a_bad_run_dir_is_refused_before_the_data_is_read(tmp_path, capsys):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert main(["train", f"run_dir={tmp_path}", f"data.path={tmp_path / 'absent'}"]) == 2
+    assert "is not empty, and is not a run" in capsys.readouterr().err

@@ -14,6 +14,7 @@ from pe_jax.encodings.base import TOKEN_INPUTS, Context, Encoding, Layer, Prepar
 from pe_jax.encodings.compose import users_own
 from pe_jax.encodings.nope import in_attention
 from pe_jax.errors import require
+from pe_jax.kernels import unoptimised
 from pe_jax.kernels.attention import attention
 from pe_jax.kernels.checks import frozen
 
@@ -68,7 +69,7 @@ class _Probe:
             for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)
         ]
         self.positions = np.tile(np.arange(self.length, dtype=np.int32), (_BATCH, 1))
-        self.run = jax.jit(self._run)
+        self._compiled = unoptimised.jit(self.run)
 
     def layer(self, params: tuple, x: Array, positions: Array, carry: Any = None) -> tuple[Layer, Prepared]:
         # A token's inputs follow from its vector, so that they go where it goes.
@@ -84,7 +85,7 @@ class _Probe:
         options |= {"encoding": within, "params": params[1] if within is self.encoding else None}
         return attention(q, k, v, is_causal=self.sizes.is_causal, implementation="reference", **options)
 
-    def _run(self, params: tuple, x: Array, positions: Array, segments: Array) -> Array:
+    def run(self, params: tuple, x: Array, positions: Array, segments: Array) -> Array:
         (_, q, k, v, *_), (side, kv_side, _) = self.layer(params, x, positions)
         return self.attend(
             params, q, k, v, positions=positions, segment_ids=segments, side=side, kv_side=kv_side
@@ -98,7 +99,7 @@ class _Probe:
     def output(self, x: Any = None, positions: Any = None, segments: Any = None) -> np.ndarray:
         x, positions = self.x if x is None else x, self.positions if positions is None else positions
         segments = np.ones_like(positions) if segments is None else segments
-        return np.asarray(self.run(self.params, x, positions, segments))
+        return np.asarray(self._compiled(self.params, x, positions, segments))
 
 
 def _error(actual: Any, expected: Any) -> float:
@@ -123,7 +124,9 @@ def _learns(probe: _Probe) -> None:
     stride = max(min(probe.sizes.length, probe.limit) // probe.length, 1)
     # A parameter may act only at a distance.
     positions = probe.positions * np.array([[1], [stride]], np.int32)
-    grad = jax.jit(jax.grad(lambda *inputs: jnp.sin(probe.run(*inputs, positions, segments)).sum(), (0, 1)))
+    grad = unoptimised.jit(
+        jax.grad(lambda *inputs: jnp.sin(probe.run(*inputs, positions, segments)).sum(), (0, 1))
+    )
     gradients, d_x = grad(probe.params, probe.x)
     if not all(np.isfinite(g).all() for g in jax.tree.leaves((gradients, d_x))):
         raise Violation("a gradient is not finite; `score` and `lag_bias` must be finite on masked pairs too")
@@ -178,7 +181,7 @@ def _packs(probe: _Probe) -> None:
 def _continues(probe: _Probe) -> None:
     """Tokens that arrive in two chunks, as with a cache, give what they give in one."""
 
-    @jax.jit
+    @unoptimised.jit
     def second_chunk(params: tuple, x: Array, positions: Array) -> Array:
         early, (_, early_side, carry) = probe.layer(params, x[:, : probe.cut], positions[:, : probe.cut])
         late, (side, late_side, _) = probe.layer(params, x[:, probe.cut :], positions[:, probe.cut :], carry)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from pe_jax.encodings.base import TAGS, Encoding, Layer
-from pe_jax.kernels import arguments, dispatch
+from pe_jax.kernels import arguments, dispatch, unoptimised
 from pe_jax.kernels.attention import attention
 
 # The largest error allowed in any array, as a share of that array's largest magnitude.
@@ -71,7 +71,7 @@ def mismatches(
 
 def refusal(encoding: Encoding, implementation: str, case: Case, *, interpret: bool = False) -> str | None:
     """Why the implementation cannot run the case on this machine, or None."""
-    inputs, options = example(encoding, case)
+    inputs, options = _shared_example(encoding, case)
     call = arguments.resolve(**inputs, **options, interpret=interpret)
     return dispatch.load(implementation).refusal(*call)
 
@@ -138,6 +138,9 @@ def example(encoding: Encoding, case: Case) -> tuple[dict[str, Any], dict[str, A
     return inputs | ({"sink_logits": 2 + normal(case.heads)} if case.sinks else {}), options
 
 
+_shared_example = functools.lru_cache(maxsize=4)(example)  # every implementation is asked about the same few
+
+
 def _tags(encoding: Encoding, x: Array) -> Any:
     if not encoding.has("tag"):
         return None
@@ -148,7 +151,7 @@ def _tags(encoding: Encoding, x: Array) -> Any:
 
 @functools.lru_cache(maxsize=8)
 def _results(encoding: Encoding, implementation: str, case: Case, interpret: bool) -> dict[str, np.ndarray]:
-    inputs, options = example(encoding, case)
+    inputs, options = _shared_example(encoding, case)
 
     def loss(inputs: dict[str, Any]) -> tuple[Array, dict[str, Array]]:
         result = attention(**inputs, **options, implementation=implementation, interpret=interpret)
@@ -159,9 +162,11 @@ def _results(encoding: Encoding, implementation: str, case: Case, interpret: boo
         terms = (x.astype(jnp.float32) * rng.standard_normal(x.shape, np.float32) for x in named.values())
         return jnp.stack([term.sum() for term in terms]).sum(), named
 
+    # What is under test is compiled as it is in use.
+    jit = unoptimised.jit if implementation == "reference" else jax.jit
     # Accelerators multiply float32 matrices in a lower precision unless told not to.
     with jax.default_matmul_precision("highest" if case.dtype == "float32" else None):
-        gradients, named = jax.jit(jax.grad(loss, has_aux=True))(inputs)
+        gradients, named = jit(jax.grad(loss, has_aux=True))(inputs)
     return {
         jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(x).astype(np.float64)
         for path, x in jax.tree.leaves_with_path({**named, "grad": gradients})
