@@ -5,16 +5,17 @@
 #   sbatch --array=0-5 examples/sweep.sbatch sweep.yaml run_dir=/shared/runs/sweep
 #   pe-jax status /shared/runs/sweep
 #
-# Options before the script's name replace these, as in `sbatch --array=0-5%2 --nodes=2 examples/sweep.sbatch`.
+# Each run gets one GPU. Options before the script's name replace those below: `--gpus-per-node=8 --mem=0` gives each
+# run a node of eight GPUs, and `--array=0-5%2` trains two runs at a time.
 #
 # Five minutes before the time limit, a task saves its run and puts itself back in the queue. It resumes when it
 # starts again, as it does after pre-emption. A task that fails, or that you cancel, is not requeued.
 #SBATCH --job-name=pe-jax
 #SBATCH --nodes=1
-#SBATCH --ntasks-per-node=8
-#SBATCH --gpus-per-node=8
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=1
 #SBATCH --cpus-per-task=8
-#SBATCH --mem=0
+#SBATCH --mem=64G
 #SBATCH --time=24:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue

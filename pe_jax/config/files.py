@@ -64,8 +64,8 @@ def read(path: epath.Path) -> dict[str, Any]:
         require(key not in settings, f"{path} sets {key} twice")
         own = of_arm(key)[1] if key.startswith("arms.") else key
         is_text = own.removeprefix("sweep.") in _TEXT_KEYS or re.search(r"\$\{|:", str(spelt.get(key)))
-        is_text = is_text or own.startswith(f"{listed.KEY}.")  # whose options convert their own values
-        settings[key] = spelt.get(key, value) if is_text else value
+        is_option = own.startswith(f"{listed.KEY}.")  # of an evaluation, which converts its own values
+        settings[key] = spelt.get(key, value) if is_text or is_option else value
     may_be_empty = "arms.", f"{listed.KEY}."  # since a name alone says something there
     return {key: value for key, value in settings.items() if value != {} or key.startswith(may_be_empty)}
 

@@ -59,8 +59,8 @@ def _joined(member: Member, summaries: Mapping[str, Summary]) -> Iterator[Result
             for row in map(summary.relabel, summary.select(result.rows)):
                 figures = {key: row[key] for key in keys if key in row}
                 rows_of[result.question, result.targets].append(figures | {TOKENS: tokens})
-    for (question, targets), rows in rows_of.items():
-        yield Result(member.name, *question, None, targets, rows)
+    for ((evaluation, settings, variant), targets), rows in rows_of.items():
+        yield Result(member.name, evaluation, settings, variant, None, targets, rows)
 
     if rows := _scores_in_metrics(training):
         targets = [result.targets or "" for result in member.results if result.settings == IN_TRAINING]

@@ -55,7 +55,7 @@ class ListedEvaluations:
 
     def run(self, labels: Sequence[str], model: Any, step: int, progress: Progress) -> dict[str, float]:
         """Stores their rows, and returns the numbers to add to the step's metrics."""
-        scores = {}
+        scores: dict[str, float] = {}
         for label in labels:
             evaluation, began = self._entries[label].evaluation, time.perf_counter()
             progress(0.0)
