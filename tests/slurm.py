@@ -1,6 +1,6 @@
 """A real Slurm of one node, from Debian's `slurmctld`, `slurmd`, `slurm-client` and `munge`.
 
-The daemons are told to bind to loopback, but `srun` and JAX's coordinator listen on every address. So all of it runs
+Slurm is told to bind to loopback, but JAX's coordinator listens on every address. So all of it runs
 in a network namespace whose only interface is loopback. It has its own process ids too, so nothing can outlive it.
 """
 
@@ -94,7 +94,9 @@ class Cluster:
 def started(folder):
     """Starts the daemons with their files in `folder`, and ends them and all their jobs afterwards."""
     if missing := [program for program in _PROGRAMS if not shutil.which(program)]:
-        pytest.skip(f"Slurm needs {', '.join(missing)}: apt-get install slurmctld slurmd slurm-client iproute2")
+        pytest.skip(
+            f"Slurm needs {', '.join(missing)}: apt-get install slurmctld slurmd slurm-client iproute2"
+        )
     if os.geteuid() or subprocess.run(["unshare", *_NAMESPACES, "--fork", "true"]).returncode:
         pytest.skip("keeping Slurm to loopback needs root, with the right to make namespaces")
     (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
@@ -120,5 +122,10 @@ def started(folder):
 
 def _environment(folder):
     """A cluster that the tests themselves run under is hidden. Programs in the folder's `bin` come first."""
-    inherited = {name: x for name, x in os.environ.items() if not name.startswith(("SLURM", "SBATCH", "SRUN"))}
-    return inherited | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{folder}/bin:{os.environ['PATH']}"}
+    inherited = {
+        name: x for name, x in os.environ.items() if not name.startswith(("SLURM", "SBATCH", "SRUN"))
+    }
+    return inherited | {
+        "SLURM_CONF": str(folder / "slurm.conf"),
+        "PATH": f"{folder}/bin:{os.environ['PATH']}",
+    }

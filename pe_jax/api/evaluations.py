@@ -12,6 +12,7 @@ from rich import progress
 
 from pe_jax import compilation, hosts, storage, waiting
 from pe_jax.api.models import Names, Runs, listed
+from pe_jax.config import names as folder_names
 from pe_jax.console import stderr
 from pe_jax.data.readers import corpus
 from pe_jax.digests import sha256_of_examples
@@ -50,7 +51,7 @@ def evaluate(name: str, runs: Names = (), *, plot: str | os.PathLike | None = No
         plots.check_name(storage.path(plot))
     rows = evaluation.view.compare(measure(evaluation, listed(runs)))
     if plot is not None and hosts.is_leader():
-        plots.Picture(storage.path(plot)).save(evaluation.view.plot(with_optimizers_named(rows)))
+        plots.Picture(storage.path(plot)).save(evaluation.view.plot(with_objects_named(rows)))
     return json.loads(json.dumps(rows), parse_constant=lambda not_finite: None)
 
 
@@ -77,17 +78,19 @@ def measure(evaluation: Evaluation, names: Sequence[str | ModelSource]) -> Rows:
     return rows
 
 
-def with_optimizers_named(rows: Rows) -> Rows:
-    """For a table or a plot. Where a run's folder has `optax_DIGEST`, its name has what a report calls that."""
-    folders = {row["run"].removesuffix(f" + {row['variant']}") for row in rows if "optax_" in row["run"]}
-    stored = map(run.Run, filter(run.is_run, map(storage.path, sorted(folders))))
-    described = {
+def with_objects_named(rows: Rows) -> Rows:
+    """For a table or a plot. An encoding, a task or an optimiser in a folder's name gets the name of a report."""
+    folders = {measuring.folder_of(row) for row in rows if labels.has_digest(row["run"])}
+    stored = [run.Run(folder) for folder in map(storage.path, sorted(folders)) if run.is_run(folder)]
+    optimizers = {
         x.config.train.optimizer: x.manifest["optimizer"] for x in stored if "optimizer" in x.manifest
     }
-    names = naming.of_optimizers(described)
-    label_of = labels.readable(sorted(names.values()))
-    for text, name in names.items():
-        rows = [row | {"run": row["run"].replace(text.replace("@", "_"), label_of[name])} for row in rows]
+    described = {text: text for x in stored for text in x.config.objects} | naming.of_optimizers(optimizers)
+    label_of = labels.readable(sorted(described.values()))
+    for text, description in described.items():
+        rows = [
+            row | {"run": row["run"].replace(folder_names.spelt(text), label_of[description])} for row in rows
+        ]
     return rows
 
 

@@ -198,7 +198,8 @@ def _training(stored: run.Run, known: dict[str, str], descendants: tuple[str, ..
     """`known` gives the same data one name, and parents of the same settings too, wherever each run found them."""
     config, hashed, tokenizer = stored.config, stored.manifest["data"]["hash"], stored.tokenizer()
     is_generated = issubclass(TASKS.get(config.task.name, Problems), Problems)
-    default = config.task.name.rpartition(":")[2] if is_generated else "stdlib"
+    (task,) = labels.readable([config.task.name]).values()
+    default = task if is_generated else "stdlib"
     paths = config.data.path if isinstance(config.data.path, tuple) else [config.data.path or default]
     data = _name_once(known, hashed, " + ".join(storage.path(path).name for path in paths))
     settings = {

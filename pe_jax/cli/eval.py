@@ -35,7 +35,7 @@ def main(arguments: commands.Eval, evaluation: Evaluation) -> None:
 
 def show(view: View, rows: Rows, picture: plots.Picture, *, as_json: bool = False) -> None:
     rows = view.compare(rows)
-    named = evaluations.with_optimizers_named(rows)
+    named = evaluations.with_objects_named(rows)
     if as_json:
         common.print_json(rows)
     else:

@@ -54,6 +54,11 @@ def default_folder(source: str, overrides: dict[str, Any], steps: dict[str, int]
     return counted
 
 
+def spelt(value: str) -> str:
+    """A value as a folder's name has it."""
+    return re.sub(r"[^\w.+=-]+", "_", value).strip("_")
+
+
 def _was_planned_for(folder: epath.Path, steps: int) -> bool:
     was_extended = storage.read_manifest(folder / MANIFEST, ADAPTED).get("extensions")
     return not was_extended and files.read(folder / CONFIG).get("train.steps") == steps
@@ -71,7 +76,7 @@ def _label(settings: dict[str, Any], *, whole_paths: bool = False) -> str:
         value = paths(None, value, key) if key == "data.path" else value
         parts = value if isinstance(value, list | tuple) else [value]
         parts = [Path(str(part)).name if is_cut else part for part in parts]
-        return re.sub(r"[^\w.+=-]+", "_", "_".join(map(str, parts))).strip("_")
+        return spelt("_".join(map(str, parts)))
 
     label = ",".join(f"{key.rpartition('.')[2]}={word(key, value)}" for key, value in settings.items())
     return label if len(label) <= 120 else f"{label[:100]}-{sha256(label, 8)}"

@@ -32,6 +32,10 @@ def arms(runs: Iterable[str]) -> dict[str, str]:
     return {run: labels[name] for run, name in seedless.items()}
 
 
+def has_digest(name: str) -> bool:
+    return bool(_DIGEST.search(name))
+
+
 def without_seed(run: str) -> str:
     return _SEED.sub("", run).rstrip("/")
 

@@ -19,7 +19,7 @@ from pe_jax.evaluation.base import Evaluation, Job, Progress
 from pe_jax.models import precision, sharding
 from pe_jax.models.base import Model
 from pe_jax.models.heads.tagged import TaggedDecoder, TaggedEncoder
-from pe_jax.rows import Rows
+from pe_jax.rows import Row, Rows
 from pe_jax.runs import run, sources
 from pe_jax.runs.model_source import ModelSource
 
@@ -41,6 +41,11 @@ def measure(evaluation: Evaluation, job: Job, progress: Progress) -> Rows:
 
 def location(name: str | ModelSource) -> str:
     return name if isinstance(name, str) else os.fspath(name.folder or name.name)
+
+
+def folder_of(row: Row) -> str:
+    """The name of a row's model, less the variant and the step that a `Selection` adds to it."""
+    return row["run"].removesuffix(f" + {row.get('variant')}").removesuffix(f" at step {row.get('step')}")
 
 
 def _less_diverged(found: list[ModelSource]) -> list[ModelSource]:

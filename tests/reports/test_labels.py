@@ -2,14 +2,17 @@
 
 import json
 import pathlib
+import re
 
 import optax
 import pytest
+import yaml
 
 import pe_jax as pe
 from pe_jax import objects
 from pe_jax.api import evaluations
 from pe_jax.cli import main
+from pe_jax.config.names import of_sweep
 from pe_jax.evaluation import labels, plots
 from pe_jax.evaluation.measures import length
 from pe_jax.reports import groups
@@ -114,3 +117,29 @@ def test_an_evaluation_shows_optimisers_as_a_report_names_them(tmp_path, monkeyp
     for returned in (json.loads(capsys.readouterr().out), pe.evaluate("length", "sweep", plot="plot.png")):
         assert [row["run"] for row in returned] == [row["run"] for row in rows]
     assert [[text.get_text() for text in figure.legends[0].texts[:2]] for figure in figures] == [names] * 3
+
+
+def test_an_evaluation_shows_no_digest_of_an_encoding_or_a_task(tmp_path, monkeypatch, capsys):
+    """A digest-like part of a folder's name that stands for no object is left as it is."""
+    monkeypatch.chdir(tmp_path)
+    expected = {
+        ("model.encoding", f"Damped@{NEW}"): "encoding=Damped",
+        ("model.encoding", f"Damped@{OLD}"): "encoding=Damped #2",
+        ("model.encoding", f"rope+Damped@{OLD[::-1]}(start=1)"): "encoding=rope+Damped(start=1)",
+        ("task.name", f"Sorting@{OLD}"): "name=Sorting",
+    }
+    rows = []
+    for number, (key, text) in enumerate(expected):
+        (name,) = of_sweep([{key: text}])
+        folder = pathlib.Path(seed(number)).rename(f"sweep/{name},path=day_202501021430")
+        config = yaml.safe_load((folder / "config.yaml").read_text())
+        section, _, field = key.partition(".")
+        config[section] = {field: text} if section == "task" else config[section] | {field: text}
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        rows.append(ROW | {"run": f"{folder} at step {ROW['step']}", "variant": None, "targets": str(number)})
+    monkeypatch.setattr(evaluations, "measure", lambda *asked: rows)
+    monkeypatch.setattr(plots.Picture, "save", lambda picture, figure: None)
+
+    assert main(["eval", "length", "sweep"]) == 0
+    shown = re.findall(r"sweep/(.*),path=day_202501021430 at step", capsys.readouterr().out)
+    assert shown == list(expected.values())
