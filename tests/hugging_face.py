@@ -40,6 +40,11 @@ CONFIGS = {
     | {"original_max_position_embeddings": 8, "rope_scaling": _LONG},
     "arcee": _LLAMA,
     "olmo2": _LLAMA,
+    "olmo3": _LLAMA | {"num_hidden_layers": 4, "sliding_window": 5, "rope_scaling": _YARN},
+    "olmo_hybrid": _LLAMA
+    | {"linear_num_key_heads": 2, "linear_key_head_dim": 5, "attention_bias": True, "rope_theta": None},
+    "lfm2": _PLAIN
+    | {"num_key_value_heads": 2, "num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 8},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 1.5},
     "gemma3_text": _GEMMA
     | {"num_hidden_layers": 3, "sliding_window_pattern": 2, "attn_logit_softcapping": 1.5}

@@ -41,7 +41,7 @@ def t5_bucket(key_minus_query, causal, buckets=32, max_distance=128):
     return offset + min(buckets - 1, exact + math.floor(steps))
 
 
-def logit(encoding, p, q, k, t, s, *, head, heads, causal, gates, tag):
+def logit(encoding, p, q, k, t, s, *, head, heads, causal, gates, tag, state=None):
     """One logit, for a query at position t and a key at s with the vector `tag`. `gates` are the inputs in (s, t]."""
     d, lag, name = len(q), t - s, type(encoding).__name__
     dot = q @ k / math.sqrt(d)
@@ -50,6 +50,12 @@ def logit(encoding, p, q, k, t, s, *, head, heads, causal, gates, tag):
     if name == "RoPE":
         options = encoding.base, encoding.layout, encoding.fraction
         return rotate(q, t, *options) @ rotate(k, s, *options) / math.sqrt(d)
+    if name == "HoPE":
+        pairs = np.tile(encoding.base ** (-np.arange(0, d, 2) / d), 2)
+        turned = rotate(q, t, encoding.base) * rotate(k, s, encoding.base)
+        return np.where(2 * math.pi / pairs > (encoding.length or 1024), q * k, turned).sum() / math.sqrt(d)
+    if name == "LagProfile":
+        return dot + (state @ p["weight"][:, head] @ p["profiles"][:, lag] if lag < encoding.extent else 0)
     if name == "PoPE":
         size = {"softplus": softplus, "relu": lambda x: np.maximum(x, 0), "identity": np.array}[
             encoding.magnitude
@@ -148,6 +154,7 @@ def attention(encoding, params, x, q, k, v, positions, *, causal, window=None, s
                     **call,
                     gates=x[j + 1 : i + 1],
                     tag=tags[j],
+                    state=x[i],
                 )
                 for j in seen
             ]

@@ -29,6 +29,7 @@ OPTIONS = {
     "xpos": "scale_base=4",
     "fire": "threshold=4",
     "shaw": "left=4",
+    "lag_profile": "extent=4",
     "swan": "base=2",
     "llama4": "original_length=3",
     "drope": "original_length=5",

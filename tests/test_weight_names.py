@@ -18,6 +18,7 @@ MODELS = [
         "model.norm=layer",
         "model.tie_embeddings=false",
     ),
+    ("model.encoding=delta, kda, gated_conv, lag_profile+canon", "model.layers=4", "model.mlp=swiglu"),
     ("model.encoding=streams", "task=masked", "model.causal=false"),
     ("model.encoding=rope", "task=translation"),
     ("model.encoding=nope", "task=glue"),

@@ -16,6 +16,7 @@ from pe_jax.data.prepared import dataset
 from pe_jax.data.readers import parsers
 from pe_jax.errors import UserError, require, unknown
 from pe_jax.evaluation import listed
+from pe_jax.models import pattern
 from pe_jax.models.hf import public
 from pe_jax.tasks import TASKS
 
@@ -236,6 +237,8 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
         ).train
         inherited["train.length"] = train.length_at()
         encoding = theirs["model.encoding"]
+        if isinstance(encoding, str):
+            inherited["model.encoding"] = pattern.trained_at(encoding, train.length_at())
         if (
             isinstance(encoding, UserError)
             or build({k: x for k, x in theirs.items() if "model." in k}).model.token_inputs

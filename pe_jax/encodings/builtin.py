@@ -9,6 +9,7 @@ from pe_jax.encodings.sinusoidal import Sinusoidal as Sinusoidal
 from pe_jax.encodings.learned import Learned as Learned
 from pe_jax.encodings.penorm import PeNorm as PeNorm
 from pe_jax.encodings.rope import RoPE as RoPE
+from pe_jax.encodings.hope import HoPE as HoPE
 from pe_jax.encodings.pope import PoPE as PoPE
 from pe_jax.encodings.alibi import ALiBi as ALiBi
 from pe_jax.encodings.t5 import T5Bias as T5Bias
@@ -21,6 +22,7 @@ from pe_jax.encodings.selective_rope import SelectiveRoPE as SelectiveRoPE
 from pe_jax.encodings.xpos import XPos as XPos
 from pe_jax.encodings.fire import FIRE as FIRE
 from pe_jax.encodings.shaw import Shaw as Shaw
+from pe_jax.encodings.lag_profile import LagProfile as LagProfile
 from pe_jax.encodings.xl import TransformerXL as TransformerXL
 from pe_jax.encodings.sipe import SiPE as SiPE
 

@@ -8,7 +8,7 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from pe_jax.encodings.base import Attended, Call, Context, Encoding, Layer, Params, Prepared, Tokens, Vectors
-from pe_jax.errors import UserError, require
+from pe_jax.errors import require
 
 
 class Composite(Encoding):
@@ -130,9 +130,18 @@ class Composite(Encoding):
         return out
 
     def attend(self, params: Params, call: Call) -> Attended:
-        raise UserError(
-            f"a part of {self} splits attention, so it must wrap the others and not be joined to them"
-        )
+        """The other parts act in every region of the one that splits attention, which may not move their positions."""
+        refusal = f"a part of {self} splits attention, so it must wrap the others and not be joined to them"
+        splitters = [(part, part_params) for _, part, part_params in self._each(params) if part.has("attend")]
+        require(len(splitters) == 1 and not self.has("visit"), refusal)
+        ((splitter, splitter_params),) = splitters
+
+        def region(encoding: Encoding = splitter, **changes: Any) -> Attended:
+            require(changes.keys().isdisjoint({"positions", "kv_positions"}), refusal)
+            joined = self.mapped(lambda part: encoding if part is splitter else part)
+            return call.attention(encoding=joined, **changes)
+
+        return splitter.attend(splitter_params, call._replace(attention=region))
 
     def _each(self, params: Params) -> Iterator[tuple[str, Encoding, Params]]:
         for number, part in enumerate(self.parts):

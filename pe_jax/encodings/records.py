@@ -127,7 +127,8 @@ class Call(NamedTuple):
         kv_positions: The keys'.
         attention: Makes the call, with the encoding's other hooks, and gives the output and its log-sum-exp. Its
             keywords replace `q`, `positions`, `kv_positions` or `encoding`. With `least_lag` and `greatest_lag`,
-            each a number or [B, T], a query sees only the keys that stand so many places before it.
+            each a number or [B, T], a query sees only the keys that stand so many places before it. A `window`
+            narrows the call's own, and unlike `greatest_lag` it lets the kernels choose tiles that suit it.
     """
 
     q: Float[Array, "B T H D"]

@@ -73,6 +73,21 @@ class RoPE(Encoding):
     def at_length(self, length: int) -> Self:
         return dataclasses.replace(self, scaling=self.scaling and self.scaling.at_length(length))
 
+    def frequencies(self, pairs: int) -> Float[np.ndarray, "pairs"]:
+        """How fast each pair of channels turns, after any scaling.
+
+        Args:
+            pairs: How many pairs rotate.
+
+        Returns:
+            Radians a token, in float64, fastest first.
+
+        Example:
+            >>> RoPE(base=100).frequencies(2).tolist()
+            [1.0, 0.1]
+        """
+        return (self.scaling.frequencies if self.scaling else angles.geometric)(self.base, pairs)
+
     def query(self, params: Params, q: Array, positions: Array, context: Context) -> Array:
         return self._rotate(q, positions)
 
@@ -82,9 +97,7 @@ class RoPE(Encoding):
     def _angles_by_channel(self, width: int) -> Float[np.ndarray, "width"]:
         """Each channel's angle at position 1. A pair's first gets the negative, so both are x cos + partner sin."""
         rotated = int(width * self.fraction)
-        frequencies = (self.scaling.frequencies if self.scaling else angles.geometric)(
-            self.base, rotated // 2
-        )
+        frequencies = self.frequencies(rotated // 2)
         sign = -1 if self.layout == "half_swapped" else 1
         pairs = np.stack([-frequencies, frequencies], axis=1 if self.layout == "interleaved" else 0)
         return np.pad(sign * pairs.ravel(), (0, width - rotated))

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from pe_jax.encodings.base import Call, Encoding
 from pe_jax.encodings.checks import require_shape
+from pe_jax.encodings.nope import acts_within
 from pe_jax.kernels import masks
 from pe_jax.kernels.call import Operands, Options, Reach, Result
 
@@ -26,6 +27,7 @@ def attend(kernel: Callable[[Options, Operands], Result], options: Options, oper
         *,
         least_lag: Array | int | None = None,
         greatest_lag: Array | int | None = None,
+        window: int | None = None,
         positions: Array = rows.positions,
         kv_positions: Array = cols.positions,
         q: Array = operands.q,
@@ -38,17 +40,27 @@ def attend(kernel: Callable[[Options, Operands], Result], options: Options, oper
         ):
             message = f"{options.encoding} gave attention an array of {new.shape} in place of {given.shape}"
             require_shape(new, given.shape, message)
+        narrowed = dataclasses.replace(
+            options, window=min(filter(None, (window, options.window)), default=None)
+        )
         reach = Reach(
             rows.reach.least if least_lag is None else per_query(jnp.clip(least_lag, min=least)),
             rows.reach.greatest if greatest_lag is None else per_query(jnp.clip(greatest_lag, max=greatest)),
         )
+        if window is not None:  # a row's own limits take the place of the window's
+            reach = Reach(
+                None if reach.least is None else jnp.maximum(reach.least, 1 - window),
+                None if reach.greatest is None else jnp.minimum(reach.greatest, window - 1),
+            )
         is_unmoved = positions is rows.positions and kv_positions is cols.positions
+        reads_side = encoding.has("score") or encoding.has("visit")
         return kernel(
-            dataclasses.replace(options, encoding=encoding, consecutive=options.consecutive and is_unmoved),
+            dataclasses.replace(narrowed, encoding=encoding, consecutive=options.consecutive and is_unmoved),
             operands._replace(
                 q=q,
-                rows=rows._replace(positions=positions, reach=reach),
-                cols=cols._replace(positions=kv_positions),
+                params=operands.params if acts_within(encoding) else {},
+                rows=rows._replace(positions=positions, reach=reach, side=rows.side if reads_side else {}),
+                cols=cols._replace(positions=kv_positions, side=cols.side if reads_side else {}),
             ),
         )
 

@@ -5,6 +5,7 @@ from typing import ClassVar, Self
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from pe_jax.errors import require
 from pe_jax.models import assembly
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.transformer import Transformer
@@ -18,6 +19,11 @@ class Model(nnx.Module):
     has_source: ClassVar[bool] = False  # whether the body also attends to an encoder's states
 
     def __init__(self, config: ModelConfig, vocab_size: int, length: int, key: PRNGKeyArray) -> None:
+        for kind in config.pattern(length):  # a translator's encoder may have these, to match its decoder
+            require(
+                config.causal or not (kind.mixer or kind.canon),
+                f"{kind} looks only behind, so it needs model.causal=true",
+            )
         self.vocab_size, self.length = vocab_size, length
         self.body = assembly.transformer(config, vocab_size, length, key, self.has_source)
 

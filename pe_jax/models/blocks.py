@@ -26,6 +26,7 @@ class LayerCache(NamedTuple):
     mixer: Any = None
     convolution: Any = None
     source: Any = None
+    branches: Any = None  # of whatever a subclass adds inside the branches
 
 
 NO_CACHE = LayerCache()
@@ -67,7 +68,7 @@ class Block(nnx.Module):
         normed = self.layout.branch_input(self.attention_norm, x, start)
         if not self.layout.norms_first_mixer:
             normed = jnp.where(info.layer == 1, x, normed)
-        mixed = self.attention(normed, kind, info, cache.mixer, fold(key, _INSIDE_MIXER))
+        mixed, cache = self.mix(normed, kind, info, cache, fold(key, _INSIDE_MIXER))
         x = self._add(self.attention_norm, x, mixed.output, fold(key, _MIXER_DROPOUT))
 
         if self.source is not None:
@@ -76,8 +77,22 @@ class Block(nnx.Module):
             x = self._add(self.source_norm, x, attended, fold(key, _SOURCE_DROPOUT))
 
         normed = self.layout.branch_input(self.mlp_norm, x, start)
-        x = self._add(self.mlp_norm, x, self.mlp(normed), fold(key, _MLP_DROPOUT))
-        return BlockOutput(x, cache._replace(mixer=mixed.cache), mixed)
+        transformed, cache = self.feed_forward(normed, kind, info, cache)
+        x = self._add(self.mlp_norm, x, transformed, fold(key, _MLP_DROPOUT))
+        return BlockOutput(x, cache, mixed)
+
+    def mix(
+        self, x: Hidden, kind: LayerKind, info: TokenInfo, cache: LayerCache, key: PRNGKeyArray | None
+    ) -> tuple[Mixed, LayerCache]:
+        """The mixer's branch, between its norms."""
+        mixed = self.attention(x, kind, info, cache.mixer, key)
+        return mixed, cache._replace(mixer=mixed.cache)
+
+    def feed_forward(
+        self, x: Hidden, kind: LayerKind, info: TokenInfo, cache: LayerCache
+    ) -> tuple[Hidden, LayerCache]:
+        """The MLP's branch, between its norms."""
+        return self.mlp(x), cache
 
     def empty_cache(self, kind: LayerKind, info: TokenInfo, capacity: int) -> LayerCache:
         cache = LayerCache(mixer=self.attention.empty_cache(kind, info, capacity))

@@ -1,5 +1,6 @@
 """Looks inside a model: it runs the forward pass a layer at a time, and keeps what each layer records."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
@@ -11,6 +12,7 @@ from scipy import special
 
 from pe_jax.encodings.base import Layer, Params
 from pe_jax.encodings.walking import normalizes
+from pe_jax.errors import require
 from pe_jax.kernels import arguments, hooks, reference, regions
 from pe_jax.kernels.call import MASKED, Operands, Options
 from pe_jax.models import streams
@@ -21,6 +23,8 @@ from pe_jax.models.mixers.attention import Attention
 from pe_jax.models.pattern import LayerKind
 from pe_jax.models.token_info import TokenInfo
 from pe_jax.models.transformer import run_layer
+
+log = logging.getLogger(__name__)
 
 _LOGITS_AT_ONCE = 2**24
 
@@ -75,6 +79,16 @@ class Captured(NamedTuple):
             if sinks is not None:
                 weights *= special.expit(total - np.asarray(sinks[...])[:, None, None])
             yield part, weights
+
+
+def attending(model: LanguageModel, name: str = "The model") -> list[int]:
+    """The numbers of the layers that have attention. It warns that the others are skipped, and raises if all are."""
+    kinds = model.body.pattern * (model.body.config.layers // len(model.body.pattern))
+    numbers = [number for number, kind in enumerate(kinds) if kind.attends]
+    require(numbers, f"{name} has no layer with attention, which this needs")
+    if skipped := [str(number) for number, kind in enumerate(kinds) if not kind.attends]:
+        log.warning("%s has no attention in these layers, which are skipped: %s.", name, ", ".join(skipped))
+    return numbers
 
 
 def layers(model: LanguageModel, tokens: Int[np.ndarray, "B T"]) -> Iterator[Captured]:

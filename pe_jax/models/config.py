@@ -29,9 +29,12 @@ _CHOICES: dict[str, Iterable[str]] = {
     "dtype": DTYPES,
 }
 
+# The keys that only attention reads.
+_OF_ATTENTION = "qk_norm", "attention_scale", "attention_soft_cap", "sinks", "attention_dropout"
+
 
 def _is_orderless(entry: Entry) -> bool:
-    return entry.encoding == "nope" and not entry.sizes
+    return entry.encoding == "nope" and not (entry.sizes or entry.mixer or entry.canon)
 
 
 def _encodings(kind: Any, value: Any, key: str) -> str:
@@ -137,6 +140,7 @@ class ModelConfig:
                 window is None or "window" not in entry.sizes,
                 f"model.window cannot apply to {entry}, which has a window of its own",
             )
+        self._check_layers_without_attention()
         if not self.causal and not any(self.window) and all(map(_is_orderless, entries(self.encoding))):
             log.warning(
                 "With model.causal=false and no encoding, the model cannot see the order of its tokens."
@@ -173,7 +177,11 @@ class ModelConfig:
 
     def pattern(self, length: int) -> tuple[LayerKind, ...]:
         """The shortest run of layers that the model repeats, for sequences of `length` tokens."""
-        return period(tuple(entry.kind(length, window, self.causal) for entry, window in self._layers()))
+        kinds = []
+        for entry, window in self._layers():
+            mixer = entry.mixer and entry.mixer.resolved(self.heads, self.head_width)
+            kinds.append(entry._replace(mixer=mixer).kind(length, window, self.causal))
+        return period(tuple(kinds))
 
     def enforce_contract(self, length: int) -> None:
         """Raises if an encoding of the user's own breaks the contract, in a layer of this model's sizes."""
@@ -183,15 +191,30 @@ class ModelConfig:
         return contract.Sizes(self.heads, self.num_kv_heads, self.head_width, self.width, length, self.causal)
 
     def with_global(self, encoding: str) -> str:
-        """The line for `encoding`, with this one added in each layer that sees the whole sequence."""
+        """The line for `encoding`, with this one added in each layer that attends to the whole sequence."""
         layers = [
             entry._replace(repeats=1, encoding=entry.encoding + f"+{encoding}" * is_global)
             for entry, window in self._layers()
-            for is_global in [window is None and not entry.sizes.keys() & {"window", "chunk"}]
+            for is_global in [not (window or entry.mixer or entry.sizes.keys() & {"window", "chunk"})]
         ]
         return ", ".join(map(str, layers))
 
+    def _check_layers_without_attention(self) -> None:
+        """Refuses a setting of attention that would reach no layer."""
+        attending = [number for number, (entry, _) in enumerate(self._layers()) if not entry.mixer]
+        reached = {number % len(self.window) for number in attending}
+        require(
+            all(window is None or place in reached for place, window in enumerate(self.window)),
+            f"model.window={list(self.window)} gives a window to layers of {self.encoding!r} that have no attention",
+        )
+        for key in _OF_ATTENTION:
+            require(
+                attending or not getattr(self, key),
+                f"model.{key} cannot apply: no layer of {self.encoding!r} has attention",
+            )
+
     def _layers(self) -> list[tuple[Entry, int | None]]:
-        """Each layer's entry in `encoding`, and in `window`."""
+        """Each layer's entry in `encoding` and, if it has attention, in `window`."""
         cycle = [entry for entry in entries(self.encoding) for _ in range(entry.repeats)]
-        return [(cycle[n % len(cycle)], self.window[n % len(self.window)]) for n in range(self.layers)]
+        layers = ((cycle[n % len(cycle)], self.window[n % len(self.window)]) for n in range(self.layers))
+        return [(entry, None if entry.mixer else window) for entry, window in layers]

@@ -37,6 +37,9 @@ RULES = {
     "images": P(BATCH, None, None, None),
     "residual": P(BATCH, CONTEXT, None),
     "features": P(BATCH, CONTEXT, TENSOR),
+    "whole_heads": P(
+        BATCH, None, (TENSOR, CONTEXT), None
+    ),  # for a recurrence, which needs all of a row's tokens
     "cache": P(BATCH, TENSOR, None, None),
     "logits": P(BATCH, CONTEXT, None, TENSOR),  # of a chunk of the loss
     "vocabulary": P(TENSOR, None),

@@ -134,7 +134,7 @@ class Transformer(nnx.Module):
         repeats = self.config.layers // len(self.pattern) // stages
         caches = []
         for kind, stack in zip(self.pattern, self.stacks, strict=True):
-            empty = functools.partial(Block.empty_cache, kind=kind, info=info, capacity=capacity)
+            empty = functools.partial(type(stack).empty_cache, kind=kind, info=info, capacity=capacity)
             caches.append(jax.vmap(empty)(jax.tree.map(lambda x: x[:repeats], stack)))
         return caches
 

@@ -148,7 +148,8 @@ class Trained:
             tokens: Integers, [batch, length].
 
         Returns:
-            An iterator over the layers. Each gives [batch, heads, queries, keys], with 0 for a hidden key.
+            An iterator over the layers that have attention. Each gives [batch, heads, queries, keys], with 0
+            for a hidden key.
 
         Example:
             first, *later = run.attention(run.encode("def main(")[None])

@@ -40,7 +40,13 @@ def layer_errors(
     """Each layer's relative error, summed over the tokens."""
     for kind in (*student.pattern, *teacher.pattern):
         require(
-            not (kind.encoding.has("input") or kind.encoding.token_inputs or kind.conv),
+            not (
+                kind.encoding.has("input")
+                or kind.encoding.token_inputs
+                or kind.conv
+                or kind.mixer
+                or kind.canon
+            ),
             f"task=attention_transfer matches attention alone, and {kind} acts outside it",
         )
     period = math.lcm(len(student.pattern), len(teacher.pattern))

@@ -28,6 +28,8 @@ VARIANTS = [
     "xpos(scale_base=16, base=500)",
     "fire(threshold=40, hidden=5)",
     "shaw(left=9, right=4)",
+    "hope(length=40, base=500)",
+    "lag_profile(extent=70, rank=3)",
     "swan(base=7.5)",
     "llama4(original_length=20, factor=0.5)",
     "xl(width=6, base=50)",

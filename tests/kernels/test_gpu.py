@@ -48,7 +48,9 @@ CASES = {
     ),
     "rotary, more queries than keys": (
         pe.Compose(
-            *map(parse, ["rope", "xpos", "scale", "swan", "llama4(original_length=99)", "temperature"]),
+            *map(
+                parse, ["rope", "hope", "xpos", "scale", "swan", "llama4(original_length=99)", "temperature"]
+            ),
             parse("drope(original_length=99)").at_length(2 * 128 + 3),
         ),
         # With one head, the temperature's gradient is one sum that may cancel, and its relative error says little.
@@ -138,7 +140,7 @@ def test_the_cases_cover_every_encoding_that_the_kernels_accept():
     case = dataclasses.replace(SMALL, dtype="bfloat16")
     accepted = {kind for kind in active if parity.refusal(kind(), "gpu", case, interpret=True) is None}
     assert accepted <= covered
-    assert active - accepted == {pe.FIRE, pe.Shaw, pe.SiPE, pe.TransformerXL}
+    assert active - accepted == {pe.FIRE, pe.LagProfile, pe.Shaw, pe.SiPE, pe.TransformerXL}
 
 
 def test_a_shard_of_the_heads_under_vmap_checkpoint_and_shard_map(card):

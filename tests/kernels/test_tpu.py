@@ -24,7 +24,7 @@ pytestmark = pytest.mark.system
 
 B = plan.LIMITS["cpu"].block
 HOOKS = ("query", "key", "lag_bias", "score")
-REFUSED = {"fire", "shaw"}
+REFUSED = {"fire", "shaw", "lag_profile"}
 SMALL = Case(heads=4, kv_heads=2)
 
 # Each encoding that acts in the kernels takes the next of these, and all span several chunks.

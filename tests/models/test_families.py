@@ -35,7 +35,7 @@ def test_a_family_matches_transformers_and_exports_its_own_tensors(tmp_path, nam
     hugging_face.write_tokenizer(tmp_path / "in")
     expected, run = their_logits(model), pe.runs.load(tmp_path / "in")
     np.testing.assert_allclose(run.logits(TOKENS), expected, atol=1e-4, rtol=0)
-    if name in ("gemma2", "bloom"):  # from a cache too
+    if name in ("gemma2", "bloom", "olmo3", "olmo_hybrid", "lfm2"):  # from a cache too
         continued = model.generate(
             pytest.importorskip("torch").tensor(TOKENS), max_new_tokens=4, eos_token_id=None
         )
@@ -52,6 +52,8 @@ def test_a_family_matches_transformers_and_exports_its_own_tensors(tmp_path, nam
     before, after = (safetensors.load_file(each / "model.safetensors") for each in (tmp_path / "in", out))
     if name == "roberta":  # the rows before the first position are not kept
         before["roberta.embeddings.position_embeddings.weight"][:2] = 0
+    if name == "olmo_hybrid":  # transformers renames norms as it saves, and cuts the convolutions in thirds
+        before, after = ({k: x.numpy() for k, x in each.state_dict().items()} for each in (model, again))
     assert {k: x.tobytes() for k, x in before.items()} == {k: x.tobytes() for k, x in after.items()}
 
 

@@ -69,7 +69,14 @@ def loss_and_gradients(encoding, kind):
         pytest.param(
             encoding, kind, marks=() if kind == "mix" or (encoding, kind) in QUICK else pytest.mark.slow
         )
-        for encoding in (*ENCODINGS, "conv(3)+chunk(10)")
+        for encoding in (
+            *ENCODINGS,
+            "conv(3)+chunk(10)",
+            "delta+canon(sites=AD)",
+            "kda",
+            "gated_conv",
+            "canon",
+        )
         for kind in MESHES
     ],
 )

@@ -177,4 +177,6 @@ USUAL = {
     "gemma2": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
 }
-FORCED = {"qwen2": "Qwen2Tokenizer", "mistral": PLAIN, "olmo2": PLAIN, "phi3": PLAIN}
+FORCED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
+    ("mistral", "olmo2", "olmo3", "olmo_hybrid", "phi3"), PLAIN
+)

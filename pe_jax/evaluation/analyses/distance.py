@@ -22,7 +22,7 @@ def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progre
     ends = 2 ** np.arange((length - 1).bit_length() + 1)
     totals: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros((3, len(ends))))
     kinds = {}
-    for layer in samples.captured(loaded, sample.tokens, progress):
+    for layer in samples.attending(loaded, sample.tokens, progress):
         kinds[layer.number] = str(layer.kind)
         for rows, weights in layer.attention(samples.late_queries(length)):
             distances = 1 + np.abs(rows[:, None] - np.arange(length))

@@ -30,8 +30,14 @@ def evaluate(
     """
     queries = samples.queries(1, sample.tokens.shape[1] - 1)
     found = collections.defaultdict(list)
+    numbers = set(capture.attending(loaded.model, loaded.name)) & set(
+        capture.attending(other.model, other.name)
+    )
+    require(numbers, f"{loaded.name} and {other.name} have attention in none of the same layers")
     for done, tokens in enumerate(sample.tokens[:, None], 1):
         for pair in zip(*(capture.layers(each.model, tokens) for each in (loaded, other)), strict=False):
+            if pair[0].number not in numbers:
+                continue
             ours, theirs = (np.concatenate([x[0] for _, x in layer.attention(queries)], 1) for layer in pair)
             found[pair[0].number].append(between_heads(ours, theirs))
         progress(done / len(sample.tokens))

@@ -19,7 +19,7 @@ def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progre
     length = sample.tokens.shape[1]
     positions = np.unique([*samples.log_spaced(length), min(loaded.train_length, length)])
     found, kinds = collections.defaultdict(list), {}
-    for layer in samples.captured(loaded, sample.tokens, progress):
+    for layer in samples.attending(loaded, sample.tokens, progress):
         parts = [
             [
                 special.entr(special.softmax(logits, axis=-1)).sum(axis=-1),

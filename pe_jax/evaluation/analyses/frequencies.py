@@ -36,8 +36,10 @@ def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progre
     rows = []
     for number, (encoding, params) in about.items():
         query, key = np.mean(sizes[number], axis=0, dtype=float)
-        scaling = getattr(encoding, "scaling", None)
-        rates = (scaling.frequencies if scaling else angles.geometric)(encoding.base, len(query))
+        if isinstance(encoding, rope.RoPE):
+            rates = encoding.frequencies(len(query))
+        else:
+            rates = angles.geometric(encoding.base, len(query))
         for channel, rate in enumerate(rates):
             row = {"run": loaded.name, "layer": number, "channel": channel, "frequency": float(rate)}
             row |= {"band": BANDS[3 * channel // len(rates)], "query": query[channel], "key": key[channel]}

@@ -29,6 +29,7 @@ def evaluate(loaded: LoadedModel, problems: Sequence[Problem], progress: Progres
     The end is the question and the answer. `tokens` is the part's share of the sequence.
     """
     found, sizes = collections.defaultdict(list), []
+    numbers = capture.attending(loaded.model, loaded.name)
     for done, problem in enumerate(problems, 1):
         tokens = problem.tokens[:-1]
         part = np.full(len(tokens), PARTS.index("context"))
@@ -41,6 +42,8 @@ def evaluate(loaded: LoadedModel, problems: Sequence[Problem], progress: Progres
             part[span] = PARTS.index(name)
         sizes.append(np.bincount(part, minlength=len(PARTS)) / len(part))
         for layer in capture.layers(loaded.model, tokens[None]):
+            if layer.number not in numbers:
+                continue
             queries = np.arange(problem.start - 1, len(tokens))
             weights = sum(x.mean(axis=(0, 1)).sum(axis=0) for _, x in layer.attention(queries)) / len(queries)
             found[str(layer.kind)].append(np.bincount(part, weights, len(PARTS)))

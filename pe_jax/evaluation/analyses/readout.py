@@ -53,7 +53,7 @@ def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progre
     """
     length = sample.tokens.shape[1]
     layers: dict[int, _Sums] = {}
-    for layer in samples.captured(loaded, sample.tokens, progress):
+    for layer in samples.attending(loaded, sample.tokens, progress):
         farthest = max(min(length // 2, (layer.kind.window or length) - 1), 1)
         layers.setdefault(layer.number, _Sums(str(layer.kind), samples.log_spaced(farthest))).add(layer)
 

@@ -69,6 +69,14 @@ def captured(
         progress((start + size) / len(tokens))
 
 
+def attending(
+    loaded: LoadedModel, tokens: Int[np.ndarray, "N T"], progress: Progress = no_progress
+) -> Iterator[Captured]:
+    """As `captured`, for an analysis that needs attention. It says which layers have none, and skips them."""
+    numbers = capture.attending(loaded.model, loaded.name)
+    return (layer for layer in captured(loaded, tokens, progress) if layer.number in numbers)
+
+
 def log_spaced(limit: int) -> Int[np.ndarray, "count"]:
     """Whole numbers from 1 to `limit`, two to each doubling."""
     steps = np.round(2 ** (np.arange(2 * limit.bit_length()) / 2)).astype(int)

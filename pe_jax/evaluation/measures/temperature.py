@@ -10,7 +10,7 @@ from pe_jax.errors import require
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.base import Job, ModelEvaluation, Progress, Runs, View, no_progress
 from pe_jax.evaluation.loaded import LoadedModel
-from pe_jax.models import language, weights
+from pe_jax.models import language, pattern, weights
 from pe_jax.rows import Metric, Rows, Summary
 from pe_jax.tasks import language as text_task
 
@@ -67,13 +67,14 @@ class Temperature(ModelEvaluation):
         )
         line = model.body.config.with_global("temperature")
         require(
-            "+temperature" in line, f"{source.name} has no layer without a window, so it has nothing to fit"
+            "+temperature" in line,
+            f"{source.name} has no layer of attention without a window, so it has nothing to fit",
         )
         return {
             "init_from": source.name_to_start_from(),
             "run_dir": str(storage.path(self.out) / storage.path(source.name).name),
             "seed": source.seed,
-            "model.encoding": line,
+            "model.encoding": pattern.trained_at(line, model.length),
             "model.dropout": 0,
             "model.attention_dropout": 0,
             "train.only": "temperature",

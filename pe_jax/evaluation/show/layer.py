@@ -31,6 +31,9 @@ class UntrainedLayer:
             not kind.encoding.stream_width, f"{kind} has a block of its own, which hooks alone do not show"
         )
         require(not kind.conv, "conv(N) acts before attention, so hooks alone do not show it")
+        require(
+            not (kind.mixer or kind.canon), f"{kind} acts outside attention, so hooks alone do not show it"
+        )
         self.config, self.train_length = config, train_length
         self.kind = kind._replace(encoding=kind.encoding.at_length(length))
         self.length = min(length, self.kind.encoding.max_length or length)

@@ -32,18 +32,19 @@ class Maps(NamedTuple):
 
 
 def by_layer(model: LanguageModel, tokens: Int[np.ndarray, "B T"]) -> Iterator[Float[np.ndarray, "B H T T"]]:
-    """Each layer's weights, computed when it is asked for. What would fail is raised at once."""
+    """The weights of each layer that has attention, computed when asked for. What would fail is raised at once."""
     (batch, length), config = tokens.shape, model.body.config
     model.at_length(length).body.check_length(length)
     _require_room(batch * config.heads, length, "give fewer tokens")
-    layers = capture.layers(model, tokens)
+    numbers = capture.attending(model)
+    layers = (layer for layer in capture.layers(model, tokens) if layer.number in numbers)
 
     def following() -> np.ndarray:
         with precision.full(model):
             parts = next(layers).attention(np.arange(length), with_sinks=True)
             return np.concatenate([part for _, part in parts], axis=2, dtype=np.float32)
 
-    return (following() for _ in range(config.layers))
+    return (following() for _ in numbers)
 
 
 def of_text(
@@ -53,8 +54,14 @@ def of_text(
     require(text.strip(), "there is no text to attend to")
     tokens, config = loaded.model.opened(loaded.documents([text])[0]), loaded.model.body.config
     layers, heads = _chosen("layers", layers, config.layers), _chosen("heads", heads, config.heads)
+    pattern = loaded.model.body.pattern
+    attending = [number for number in range(config.layers) if pattern[number % len(pattern)].attends]
+    layers = [number for number in layers if number in attending]
+    require(layers, f"none of these layers has attention. Those that do: {attending or 'none'}")
     _require_room(len(layers) * len(heads), len(tokens), "give less text, or pick some layers or heads")
-    every = zip(range(layers[-1] + 1), by_layer(loaded.model, tokens[None]), strict=False)
+    every = zip(
+        attending[: attending.index(layers[-1]) + 1], by_layer(loaded.model, tokens[None]), strict=False
+    )
     weights = np.stack([own[0, heads] for number, own in every if number in layers])
     return Maps(weights, [_spelt(loaded.tokenizer, x) for x in per_token.ids(tokens).tolist()], layers, heads)
 

@@ -100,9 +100,9 @@ def tensors(model: Model, family: Family, dtype: str) -> Iterator[tuple[str, np.
     def rows(part: Part) -> np.ndarray:
         array = np.atleast_1d(np.asarray(named[part.array])[part.at])
         array = array.T if part.order < 0 else array
-        if part.module not in _BY_CHANNEL:
-            return array
         kind = body.pattern[(part.layer or 0) % len(body.pattern)]
+        if part.module not in _BY_CHANNEL or not kind.attends:
+            return array
         order = rotary.channels(kind.encoding, body.config.head_width)
         return array.reshape(-1, len(order), *array.shape[1:])[:, order].reshape(array.shape)
 
@@ -160,7 +160,7 @@ def _function(config: ModelConfig, layers: list[LayerKind]) -> dict[str, Any]:
 
 def _text(layers: Any) -> str:
     def text(kind: LayerKind) -> str:
-        return "+".join([parse.text_of(kind.encoding), *(x for x in str(kind).split("+") if "(" in x)])
+        return "+".join([parse.text_of(kind.encoding), *kind.terms])
 
     return ", ".join(map(text, period(tuple(layers))))
 

@@ -106,7 +106,7 @@ class PublicModel:
 
     @functools.cached_property
     def _tensors(self) -> Tensors:
-        return Tensors(self.name, self.family.prefix)
+        return Tensors(self.name, self.family)
 
     @functools.cached_property
     def _places(self) -> dict[Part, Place]:

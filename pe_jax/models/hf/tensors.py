@@ -11,7 +11,7 @@ import numpy as np
 
 from pe_jax.data import hub
 from pe_jax.errors import UserError, optional, require
-from pe_jax.models.hf.families.base import Place
+from pe_jax.models.hf.families.base import Family, Place
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -25,14 +25,22 @@ class _Stored(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    held: np.ndarray | None = None  # a small tensor that was put together from others
+
+    def mapped(self) -> np.ndarray:
+        if self.held is not None:
+            return self.held
+        return np.memmap(self.path, jnp.dtype(_DTYPES[self.dtype]), "r", self.offset, self.shape)
 
 
 class Tensors:
-    """The tensors of `hf:NAME` or a folder, by their names. Some files have `prefix` before those, and some do not."""
+    """The tensors of `hf:NAME` or a folder, by their names. Some files have the family's prefix before those."""
 
-    def __init__(self, model: str, prefix: str) -> None:
-        self._model, self._prefix = model, prefix
+    def __init__(self, model: str, family: Family) -> None:
+        self._model, self._prefix, self._synonyms = model, family.prefix, family.synonyms
         self._stored = {self.key(name): stored for path in _files(model) for name, stored in _header(path)}
+        for whole, parts in family.joined_tensors().items():
+            self._cut(whole, parts)
 
     def __contains__(self, name: str) -> bool:
         return self.key(name) in self._stored
@@ -42,6 +50,7 @@ class Tensors:
 
     def key(self, name: str) -> str:
         """The one spelling of a name."""
+        name = ".".join(self._synonyms.get(word, word) for word in name.split("."))
         return re.sub(r"\w+$", lambda end: _OLD_ENDINGS.get(end[0], end[0]), name.removeprefix(self._prefix))
 
     def dtype(self, name: str) -> str:
@@ -50,7 +59,7 @@ class Tensors:
     def check(self, place: Place) -> None:
         name = self.key(place.tensor)
         require(name in self._stored, f"{self._model} lacks the weight {name}")
-        _, dtype, shape, _ = self._stored[name]
+        dtype, shape = self._stored[name].dtype, self._stored[name].shape
         require(dtype in _DTYPES, f"{self._model}: {name} is {dtype}, which is not supported")
         require(
             shape == place.shape,
@@ -62,15 +71,28 @@ class Tensors:
 
         The file is mapped anew for each piece, since a page that was read stays in memory as long as its map.
         """
-        path, _, shape, offset = self._stored[self.key(place.tensor)]
+        stored = self._stored[self.key(place.tensor)]
 
         def mapped() -> np.ndarray:
-            return place.view(np.memmap(path, jnp.dtype(self.dtype(place.tensor)), "r", offset, shape))
+            return place.view(stored.mapped())
 
         step = max(_AT_ONCE // np.size(mapped()[0]), 1)
         for start in range(0, len(place.rows), step):
             rows = place.rows[start : start + step]
             yield slice(start, start + len(rows)), mapped()[rows]
+
+    def _cut(self, whole: str, parts: dict[str, int]) -> None:
+        """Gives each part its own number of rows. What cannot be cut so is left for `check` to name."""
+        names = [self.key(name) for name in ([whole] if whole in self else parts)]
+        pieces = [self._stored[name] for name in names if name in self._stored]
+        kinds = {(piece.dtype, piece.shape[1:]) for piece in pieces}
+        if len(pieces) < len(names) or len(kinds) > 1 or pieces[0].dtype not in _DTYPES:
+            return
+        joined = np.concatenate([piece.mapped() for piece in pieces])
+        for name in names:
+            del self._stored[name]
+        for name, array in zip(parts, np.split(joined, np.cumsum(list(parts.values()))[:-1]), strict=True):
+            self._stored[self.key(name)] = pieces[0]._replace(shape=array.shape, held=array)
 
 
 def _files(model: str) -> list[Path]:

@@ -64,7 +64,12 @@ class Attention(Mixer):
     def __call__(
         self, x: Hidden, kind: LayerKind, info: TokenInfo, cache: KVCache | None, key: PRNGKeyArray | None
     ) -> Mixed:
-        layer = self.inputs(x, info)
+        return self.attend(self.inputs(x, info), kind, info, cache, key)
+
+    def attend(
+        self, layer: Layer, kind: LayerKind, info: TokenInfo, cache: KVCache | None, key: PRNGKeyArray | None
+    ) -> Mixed:
+        """All that follows the projections of queries, keys and values."""
         if cache is None:
             attend, _ = self.bind(layer, kind, info)
             heads = attend(

@@ -57,6 +57,7 @@ class Family:
     Attributes:
         names: The tensor for each of our modules, less ".weight" or ".bias", or in full for one of our weights. A
             layer's has {} for its number. Modules that share a tensor lie in it in the order of this table.
+        synonyms: Other words that some files have in a tensor's name, and the word in `names` for each.
         keys: The key of config.json for each of ours that has one.
         fixed: Our keys that are the same in the whole family.
         defaults: What transformers takes for a key that config.json lacks.
@@ -72,6 +73,7 @@ class Family:
     reads_text: ClassVar[bool] = True
 
     names: ClassVar[dict[str, str]]
+    synonyms: ClassVar[dict[str, str]] = {}
     prefix: ClassVar[str] = "model."  # of the body's tensors, which some files leave out
     fuses_by_head: ClassVar[bool] = False  # a shared tensor has all of one head's rows, and then the next's
     unused: ClassVar[tuple[str, ...]] = ()  # patterns for the tensors that have no part in the logits
@@ -130,6 +132,14 @@ class Family:
     def stores_bias(self, module: str) -> bool:
         """Our models have biases everywhere or nowhere. Those that the files lack are zeros."""
         return True
+
+    def names_in(self, layer: int | None) -> dict[str, str]:
+        """`names` for the layer of this number, in a family whose layers are not all alike."""
+        return self.names
+
+    def joined_tensors(self) -> dict[str, dict[str, int]]:
+        """Tensors that a file may hold joined, or cut at other rows: under the whole's name, each part's rows."""
+        return {}
 
     def tensor_name(self, weight: str) -> str | None:
         """The tensor for one of our weights, if it is not named after the weight's module."""

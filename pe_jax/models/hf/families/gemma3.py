@@ -1,11 +1,9 @@
 """Gemma 3, for text: Gemma 2 with a norm on queries and keys, and with another RoPE in its windowed layers."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from pe_jax.encodings.base import Encoding
 from pe_jax.encodings.rope import RoPE
-from pe_jax.errors import require
 from pe_jax.models.hf.families import rotary
 from pe_jax.models.hf.families.base import Ours
 from pe_jax.models.hf.families.gemma2 import Gemma2
@@ -37,19 +35,8 @@ class Gemma3(Gemma2):
         return settings
 
     def rope(self, layer_type: str = GLOBAL) -> RoPE:
-        """The old keys fill in what `rope_parameters` lacks, and `rope_scaling` reaches only global layers."""
-        by_layer = self.settings.get("rope_parameters") or {}
-        require(
-            isinstance(by_layer, Mapping) and by_layer.keys() <= {GLOBAL, LOCAL},
-            f"rope_parameters={by_layer!r} is not supported: it needs one section for each type of layer",
-        )
-        is_global = layer_type == GLOBAL
-        sections = by_layer.get(layer_type) or {}, (is_global and self.settings.get("rope_scaling")) or {}
-        require(all(isinstance(section, Mapping) for section in sections), "RoPE's settings must be objects")
-        base = self.settings["rope_theta" if is_global else "rope_local_base_freq"]
-        parameters = {"rope_theta": base, **sections[0], **sections[1]}
-        merged = {key: x for key, x in self.settings.items() if not key.startswith("rope_")}
-        return RoPE.from_hf(merged | {"rope_parameters": {layer_type: parameters}}, layer_type=layer_type)
+        base = self.settings["rope_theta" if layer_type == GLOBAL else "rope_local_base_freq"]
+        return rotary.of_layer_type(self.settings, layer_type, base)
 
     def encodings(self) -> list[Encoding]:
         return [self.rope(LOCAL if window else GLOBAL) for window in self.windows()]

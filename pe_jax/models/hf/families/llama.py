@@ -9,9 +9,8 @@ from pe_jax.encodings.rope import RoPE
 from pe_jax.errors import require
 from pe_jax.models.hf.families import rotary
 from pe_jax.models.hf.families.base import GATED_MLPS, SIZE_KEYS, Family, Options, Ours, their_word
+from pe_jax.models.hf.families.rotary import GLOBAL, LOCAL
 from pe_jax.models.pattern import period
-
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
 
 
 class Llama(Family):

@@ -61,7 +61,7 @@ def of(family: Family, model: Model) -> dict[Part, Place]:
     places = {}
     for tensor, members in by_tensor.items():
         if len(members) > 1:
-            members.sort(key=lambda part: list(family.names).index(part.module))
+            members.sort(key=lambda part: list(family.names_in(part.layer)).index(part.module))
         shapes = [_stored_shape(family, part) for part in members]
         whole = sum(shape[0] for shape in shapes), *shapes[0][1:]
         groups = family.config.heads if family.fuses_by_head and len(members) > 1 else 1
@@ -74,9 +74,9 @@ def of(family: Family, model: Model) -> dict[Part, Place]:
 
 
 def _tensor(family: Family, part: Part) -> str:
-    name = family.tensor_name(part.name) or family.names[part.module] + (
-        ".bias" if part.is_bias else ".weight"
-    )
+    names = family.names_in(part.layer)
+    name = family.tensor_name(part.name) or names.get(part.name)
+    name = name or names[part.module] + (".bias" if part.is_bias else ".weight")
     return name.format(part.layer)
 
 

@@ -1,16 +1,20 @@
 """Writes a RoPE as a config.json states one: the reverse of `RoPE.from_hf`."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from pe_jax.encodings.base import Encoding
+from pe_jax.encodings.hope import HoPE
 from pe_jax.encodings.rope import RoPE
-from pe_jax.encodings.scalings import NTK, SCALINGS, DynamicNTK, Linear
+from pe_jax.encodings.scalings import NTK, SCALINGS, DynamicNTK, Linear, Proportional
+from pe_jax.errors import require
 from pe_jax.models.pattern import LayerKind
+
+LOCAL, GLOBAL = "sliding_attention", "full_attention"  # the types of layer
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -18,6 +22,23 @@ _ORIGINAL = "original_max_position_embeddings"
 def first(layers: Iterable[LayerKind]) -> RoPE:
     """That of the first layer that has one, or else any."""
     return next((kind.encoding for kind in layers if isinstance(kind.encoding, RoPE)), RoPE())
+
+
+def of_layer_type(stated: Mapping[str, Any], layer_type: str, base: float) -> RoPE:
+    """In a family with a RoPE for each type of layer.
+
+    The old keys fill in what `rope_parameters` lacks: `base`, and in global layers alone `rope_scaling`.
+    """
+    by_layer = stated.get("rope_parameters") or {}
+    require(
+        isinstance(by_layer, Mapping) and by_layer.keys() <= {GLOBAL, LOCAL},
+        f"rope_parameters={by_layer!r} is not supported: it needs one section for each type of layer",
+    )
+    sections = by_layer.get(layer_type) or {}, (layer_type == GLOBAL and stated.get("rope_scaling")) or {}
+    require(all(isinstance(section, Mapping) for section in sections), "RoPE's settings must be objects")
+    parameters = {"rope_theta": base, **sections[0], **sections[1]}
+    others = {key: x for key, x in stated.items() if not key.startswith("rope_")}
+    return RoPE.from_hf(others | {"rope_parameters": {layer_type: parameters}}, layer_type=layer_type)
 
 
 def train_length(rope: RoPE, longest: int) -> int:
@@ -49,6 +70,12 @@ def standard(encoding: Encoding, head_width: int) -> Encoding:
         return encoding
     rope = dataclasses.replace(encoding.at_length(1), layout="half")
     rotated = int(head_width * encoding.fraction)
+    if isinstance(rope, HoPE) and rope.scaling is None:
+        pairs = rotated // 2
+        keep = (
+            int(np.count_nonzero(rope.frequencies(pairs))) + 0.25
+        ) / pairs  # which is rounded down to pairs
+        return RoPE(rope.base, fraction=rope.fraction, scaling=Proportional(keep) if keep < 1 else None)
     match rope.scaling:
         case NTK(factor=factor) if factor and rotated > 2:
             base = rope.base * factor ** (rotated / (rotated - 2))
