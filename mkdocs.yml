@@ -57,6 +57,7 @@ nav:
       - reference/presets.md
       - reference/limits.md
       - reference/encodings.md
+      - reference/mixers.md
       - reference/methods.md
       - reference/hooks.md
       - reference/attention.md

@@ -12,6 +12,7 @@ from pe_jax.config import loading
 from pe_jax.config.sections import Config, flatten
 from pe_jax.encodings import AXIAL_ENCODINGS, BLOCK_ENCODINGS, ENCODINGS, EXTENSIONS
 from pe_jax.encodings.scalings import SCALINGS
+from pe_jax.models.mixers.options import PARTS
 from pe_jax.tasks import TASKS
 from tests import public
 from tests.processes import ROOT
@@ -56,6 +57,7 @@ def configs():
     tasks = {name: cls.Config for name, cls in TASKS.items()}
     for kind, table in {
         "encoding": ENCODINGS | AXIAL_ENCODINGS | EXTENSIONS | BLOCK_ENCODINGS,
+        "part": PARTS,
         "scaling": SCALINGS,
         "task": tasks,
     }.items():

@@ -206,6 +206,7 @@ ENCODING_OPTIONS = {
 }
 ENCODING_OPTIONS |= {
     "rope.layout": "interleaved",
+    "hope.layout": "interleaved",
     "layout": "half",
     "kerple.form": "power",
     "form": "centred",
@@ -227,12 +228,13 @@ def test_an_encodings_options_change_the_model(name):
         settings = {"encoding": encoding, "causal": name in ENCODINGS, "tie_embeddings": False}
         config = ModelConfig(layers=layers, width=16, heads=2, attention="reference", **settings)
         return (
-            jax.jit(lambda key, x: assembly.transformer(config, 9, 24, key)(x))
+            jax.jit(lambda key, x: assembly.transformer(config, 9, length, key)(x))
             .lower(key, np.zeros((1, 24), int))
             .as_text()
         )
 
     fields, key = settable(parse(name)), jax.random.key(0)
+    length = 100 if name == "hope" else 24  # in which more than one of its pairs completes a turn
     layers = 2 if name == "streams" or "first_layer" in [field.name for field in fields] else 1
     found = [name, *(f"{name}({field.name}={other(ENCODING_OPTIONS, name, field)})" for field in fields)]
     assert len(set(map(whole, [name, *found]))) == len(found)

@@ -49,7 +49,7 @@ class OLMoHybrid(Hybrid):
         "attention_layer_norm": "input_layernorm",
         "feedforward_layer_norm": "post_attention_layernorm",
     }
-    unused = (*Hybrid.unused, r"mtp.*")
+    unused = ("|".join([*Hybrid.unused, r"mtp.*"]),)
     defaults = Hybrid.defaults | {"linear_conv_kernel_dim": 4, "linear_allow_neg_eigval": True}
     only = {"hidden_act": ["silu", "swish"]}  # which also follows the convolutions
 
