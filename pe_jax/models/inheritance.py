@@ -55,7 +55,7 @@ def overwritten(fresh: Weights, model: Any, loaded: Weights, offered: Places) ->
             origin, old_place = offered[key]
             value = loaded[origin] if old_place is None else loaded[origin][old_place]
             fresh[target] = fresh[target].at[index].set(_over(fresh[target][index], value, key))
-        elif key.rpartition("encoding.")[2] in inert:
+        elif key.rpartition("encoding.")[2] in inert or ".canon." in key:
             fresh[target] = fresh[target].at[index].set(0)
     return fresh
 

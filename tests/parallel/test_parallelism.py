@@ -66,18 +66,18 @@ def loss_and_gradients(encoding, kind):
 @pytest.mark.parametrize(
     ("encoding", "kind"),
     [
-        pytest.param(
-            encoding, kind, marks=() if kind == "mix" or (encoding, kind) in QUICK else pytest.mark.slow
-        )
-        for encoding in (
-            *ENCODINGS,
-            "conv(3)+chunk(10)",
-            "delta+canon(sites=AD)",
-            "kda",
-            "gated_conv",
-            "canon",
-        )
-        for kind in MESHES
+        *(
+            pytest.param(
+                encoding, kind, marks=() if kind == "mix" or (encoding, kind) in QUICK else pytest.mark.slow
+            )
+            for encoding in (*ENCODINGS, "conv(3)+chunk(10)", "delta+canon(sites=AD)")
+            for kind in MESHES
+        ),
+        *(
+            pytest.param(x, kind, marks=pytest.mark.slow)
+            for x in ("kda", "gated_conv", "canon")
+            for kind in MESHES
+        ),
     ],
 )
 def test_one_devices_loss_and_gradients(encoding, kind):
