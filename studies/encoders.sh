@@ -3,8 +3,8 @@
 #
 #   studies/encoders.sh EXPERIMENT [DATA]
 #
-# EXPERIMENT: encoders, and after it linguistics or encoders_glue; table_rank; or public_tables. DATA, or else $PE_JAX_DATA,
-# holds books/, wikitext-2/, ud/, blimp/ and glue/.
+# EXPERIMENT: encoders, and after it linguistics or encoders_glue; table_rank; residuals; openings; public_tables; or
+# modernbert. DATA, or else $PE_JAX_DATA, holds books/, wikitext-2/, ud/, blimp/ and glue/.
 source "$(dirname "$0")/common.sh"
 
 models=$runs/encoders
@@ -15,7 +15,8 @@ split_wikitext
 
 case $experiment in
   encoders)
-    pe-jax train three_streams 'sweep.seed=[0,1,2]' data.path="$data/books" run_dir="$models"
+    pe-jax train three_streams 'sweep.model.encoding=[streams(width=16),learned,t5,rope]' 'sweep.seed=[0,1,2]' \
+      data.path="$data/books" run_dir="$models"
     pe-jax eval spectrum "$streams",seed=? "$learned",seed=? --data "$articles" --sequences 128 --plot "$models/spectrum.png"
     pe-jax eval subspaces "$learned",seed=? --data "$articles" --sequences 400 --plot "$models/subspaces.png"
     pe-jax eval structure "$models" --data "$articles" --sequences 400
@@ -46,6 +47,29 @@ case $experiment in
     pe-jax train studies/table_rank.yaml data.path="$data/books" run_dir="$runs/$experiment"
     pe-jax eval spectrum "$runs/$experiment" --data "$articles" --sequences 1 --untrained
     keep '^(length.*,pseudo loss,|spectrum)' "$runs/$experiment"
+    ;;
+  residuals)
+    pe-jax train studies/residuals.yaml data.path="$data/books" run_dir="$runs/$experiment"
+    shopt -s nullglob
+    pe-jax eval spectrum "$runs/$experiment"/arm={Streams,Learned}_* --data "$articles" --sequences 1
+    keep '^(length.*,pseudo loss,|spectrum)' "$runs/$experiment"
+    ;;
+  openings)
+    chapters=$runs/chapters # as documents, since there are too few books to learn how one starts
+    if [ ! -d "$chapters" ]; then
+      mkdir -p "$chapters.part"
+      gzip -dcf "$data"/books/* | LC_ALL=C awk -v to="$chapters.part" \
+        'toupper($0) ~ /^ *CHAPTER / { close(file); file = to "/" (10000 + n++) ".txt" } file { print > file }'
+      find "$chapters.part" -type f -size -4097c -delete # the lines of tables of contents
+      mv "$chapters.part" "$chapters"
+    fi
+    pe-jax train studies/openings.yaml data.path="$chapters" run_dir="$runs/$experiment"
+    pe-jax eval spectrum "$runs/$experiment" --data "$articles" --sequences 1 --untrained
+    keep '^(length.*,pseudo loss,|spectrum)' "$runs/$experiment"
+    ;;
+  modernbert) # on the sample that public_tables gives BERT
+    stored structure hf:answerdotai/ModernBERT-base --data "$articles" --length 512 --sequences 64 --untrained
+    keep '^structure' "$runs/$experiment/structure.json"
     ;;
   public_tables)
     public=(hf:google-bert/bert-base-uncased hf:FacebookAI/roberta-base)

@@ -4,8 +4,8 @@
 #
 #   studies/nope.sh EXPERIMENT [DATA]
 #
-# EXPERIMENT: length_tasks, league, recipes, logit_scales, emergence or probes. DATA, or else $PE_JAX_DATA, holds books/
-# and wikitext-2/.
+# EXPERIMENT: length_tasks, league, recipes, logit_scales, emergence, probes or windows. DATA, or else $PE_JAX_DATA,
+# holds books/ and wikitext-2/. SmolLM3-3B is in smollm3.py.
 source "$(dirname "$0")/common.sh"
 
 league=$runs/league
@@ -61,7 +61,8 @@ case $experiment in
     pe-jax eval retrieval "$small"/encoding=*nope,seed=? "${passkeys[@]}" --scaling swan
     keep '^length.*154,512,2k.*,loss,|^retrieval.*128,512,2k.*exact match' "$small"
     ;;
-  emergence) # after logit_scales
+  emergence) # on models of logit_scales
+    pe-jax train studies/logit_scales.yaml data.path="$data/books" run_dir="$small"
     models=("$nope",seed=? "$local_nope",seed=? "$hybrid",seed=?)
     pe-jax eval similarity "${models[@]}" --untrained
     pe-jax eval readout "${models[@]}"
@@ -74,6 +75,18 @@ case $experiment in
     pe-jax eval probes "$runs/probes/nope" --data "$articles" --untrained
     stored probes hf:openai-community/gpt2 --data "$articles" --length 128
     keep '^probes' "$runs/probes/nope" "$runs/probes/probes.json"
+    ;;
+  windows)
+    models=$runs/windows
+    pe-jax train studies/windows.yaml data.path="$data/books" run_dir="$models"
+    pe-jax eval length "$models" --lengths 128,141,154,512,2k --tokens 1k
+    pe-jax eval retrieval "$models" --lengths 128,512,2k --tasks passkey --trials 10
+    pe-jax eval mass "$models" --length 128
+    pe-jax eval readout "$models"
+    for length in 141 154; do # 1.1x and 1.2x. Each also has a row for the training length.
+      pe-jax eval entropy "$models" --length $length
+    done
+    keep '^length.*154,512,2k.*,loss,|^retrieval.*128,512,2k.*exact match|^(mass|readout|entropy)' "$models"
     ;;
   *) unknown ;;
 esac

@@ -3,15 +3,20 @@
 #
 #   studies/pope.sh EXPERIMENT [DATA]
 #
-# EXPERIMENT: indirect_indexing, position_indexing, content_indexing, jsb, midi, genome, ablations, lm_small,
-#   zeroshot, frequencies, public_frequencies or extrapolation.
+# EXPERIMENT: position_indexing, content_indexing, jsb, midi, genome, ablations, lm_small,
+#   zeroshot, frequencies, public_frequencies, extrapolation or proportions. Indirect Indexing is in indexing.py.
 # DATA, or else $PE_JAX_DATA, holds jsb/, midi/, genome/, books/, blimp/ and downstream/{lambada,piqa,arc_easy}/.
 source "$(dirname "$0")/common.sh"
 
 train() { pe-jax train "$1" run_dir="$runs/$1" "${@:2}"; }
 
+score() {
+  pe-jax eval length "$@" --lengths 128,512,1280,4k --tokens 1k
+  pe-jax eval retrieval "$@" --lengths 128,512,1280,4k --tasks passkey --depths 0,0.5,1 --trials 8
+}
+
 case $experiment in
-  indirect_indexing | position_indexing | content_indexing)
+  position_indexing | content_indexing)
     train "$experiment"
     keep ^accuracy "$runs/$experiment"
     ;;
@@ -48,13 +53,23 @@ case $experiment in
           model.encoding="${pair#* }" run_dir="$runs/finetuned/encoding=${pair% *},seed=$seed"
       done
     done
-    score() {
-      pe-jax eval length "$@" --lengths 128,512,1280,4k --tokens 1k
-      pe-jax eval retrieval "$@" --lengths 128,512,1280,4k --tasks passkey --depths 0,0.5,1 --trials 8
-    }
     score "$runs"/extrapolation/encoding={rope,pope},seed=? --scaling none,yarn
     score "$runs/finetuned"
     keep 1280,4k "$runs"/extrapolation/encoding={rope,pope},seed=? "$runs/finetuned"
+    ;;
+  proportions)
+    models=$runs/proportions
+    pe-jax train studies/proportions.yaml data.path="$data/books" run_dir="$models/trained"
+    shopt -s nullglob
+    for run in "$models"/trained/arm=*_64_1000,seed=?; do
+      name=$(basename "$run")
+      encoding='pope(base=1000)'
+      [[ $name == arm=PoPE* ]] || encoding='rope(base=1000,scaling=yarn(factor=4,original_length=128))'
+      pe-jax train finetune init_from="$run" seed="${name##*=}" model.encoding="$encoding" run_dir="$models/finetuned/$name"
+    done
+    score "$models/trained" --scaling none,yarn
+    score "$models/finetuned"
+    keep 1280,4k "$models"/{trained,finetuned}
     ;;
   *) unknown ;;
 esac

@@ -3,7 +3,7 @@
 #
 #   studies/sipe.sh EXPERIMENT [DATA]
 #
-# EXPERIMENT: sipe, sipe_gpt2 or sipe_glue. DATA, or else $PE_JAX_DATA, holds books/, blimp/, syntaxgym/ and glue/.
+# EXPERIMENT: sipe, sipe_rotary, sipe_gpt2 or sipe_glue. DATA, or else $PE_JAX_DATA, holds books/, blimp/, syntaxgym/ and glue/.
 # It needs the `syntax` extra and spaCy's en_core_web_sm. sipe_glue also needs transformers and torch.
 source "$(dirname "$0")/common.sh"
 
@@ -18,6 +18,11 @@ case $experiment in
     pe-jax eval perplexity "$models"/{parsed,shuffled} --tokens 16k --plot "$models/perplexity.png"
     pe-jax eval perplexity "$models/own" --tokens 16k --scoring causal
     keep '^perplexity' "$models"/{parsed,shuffled,own}
+    ;;
+  sipe_rotary)
+    pe-jax train studies/sipe_rotary.yaml "data.path=$data/books/1[03]*" run_dir="$models"
+    pe-jax eval perplexity "$models" --tokens 16k --scoring causal,conditional
+    keep '^perplexity' "$models"
     ;;
   sipe_gpt2)
     pe-jax train studies/sipe_gpt2.yaml "data.path=$data/books/1342*" "data.validation_path=$data/books/768*" run_dir="$models"

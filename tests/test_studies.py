@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import pe_jax as pe
+from pe_jax.config import loading
 from tests.processes import ROOT
 
 FIGURE = re.compile("-?\\d+(?:\\.(\\d+))? \u00b1 [\\d.]*\\d")
@@ -114,3 +115,32 @@ def test_an_entrant_is_not_trained_on_other_text_than_its_rivals(tmp_path):
     with pytest.raises(pe.UserError, match="not the text that the stored rows were trained on"):
         runpy.run_path(str(ROOT / "studies/league.py"))["main"]("rope", str(tmp_path), str(tmp_path / "runs"))
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("name", ["openings", "proportions", "residuals", "sipe_rotary", "windows"])
+def test_a_studys_arms_all_differ_and_have_three_seeds(name):
+    file = ROOT / f"studies/{name}.yaml"
+    runs = loading.load([str(file)]).runs
+    different = {(run.task, run.data.tags, run.model, run.train, run.seed) for run in runs}
+    assert len(runs) == len(different) == 3 * len(yaml.safe_load(file.read_text())["arms"])
+
+
+def test_the_indexing_table_counts_the_seeds_that_solve_the_task():
+    table = runpy.run_path(str(ROOT / "studies/indexing.py"))["table"]
+    curves = {("PoPE", 0): [0.2, 0.91, 0.96], ("RoPE", 0): [0.2, 0.3], ("PoPE", 1): [0.9]}
+    points = [
+        {"arm": arm, "seed": seed, "step": 500 * n, "validation_accuracy": x, "test_accuracy": x - 0.01}
+        for (arm, seed), curve in curves.items()
+        for n, x in enumerate(curve, 1)
+    ]
+    assert list(map(cells, table(points).splitlines()[2:])) == [
+        ["PoPE", "1 of 2", "1,000; no", "1,500; 500", "95; 89"],
+        ["RoPE", "0 of 1", "no", "1,000", "29"],
+    ]
+
+
+def test_every_indexing_experiment_has_just_the_length_that_it_needs():
+    for experiment in runpy.run_path(str(ROOT / "studies/indexing.py"))["EXPERIMENTS"].values():
+        for settings in experiment.arms.values():
+            (run,) = loading.experiment("indirect_indexing", settings).runs
+            assert run.make_task().example_tokens() == run.train.length

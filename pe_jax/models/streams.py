@@ -16,7 +16,7 @@ from pe_jax.models.layers import MLP, Hidden
 from pe_jax.models.mixers import attention
 from pe_jax.models.pattern import LayerKind
 from pe_jax.models.token_info import TokenInfo
-from pe_jax.models.variants import MLPS, PreNorm
+from pe_jax.models.variants import MLPS, OntoNorm, PreNorm
 
 
 class Norm(nnx.Module):
@@ -112,7 +112,7 @@ def block(config: ModelConfig, kind: LayerKind, key: PRNGKeyArray) -> blocks.Blo
         if is_mixed
         else SplitMLP(config, options, hidden, mlp_key),
         dropout=config.dropout,
-        layout=_OntoNormed if options.residual == "normalised" else PreNorm,
+        layout=OntoNorm if options.residual == "normalised" else PreNorm,
     )
 
 
@@ -126,12 +126,6 @@ def split(x: Hidden, position_width: int) -> dict[str, Hidden]:
     if not position_width:
         return {"residual": x}
     return {"semantic": x[..., :-position_width], "position": x[..., -position_width:]}
-
-
-class _OntoNormed(PreNorm):
-    """The branch is added to its own input, in place of the stream."""
-
-    add = staticmethod(lambda norm, x, branch: norm(x) + branch)
 
 
 def _options(kind: LayerKind) -> Streams:

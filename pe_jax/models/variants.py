@@ -34,6 +34,12 @@ class PreNormButFirst(PreNorm):
     norms_first_mixer = False
 
 
+class OntoNorm(PreNorm):
+    """The three-stream paper's code adds the branch to its own input, in place of the stream."""
+
+    add = staticmethod(lambda norm, x, branch: norm(x) + branch)
+
+
 class PostNorm(PreNorm):
     branch_input = staticmethod(lambda norm, x, start: x)
     add = staticmethod(lambda norm, x, branch: norm(x + branch))
@@ -57,6 +63,7 @@ class Parallel(PreNorm):
 LAYOUTS = {
     "pre_norm": PreNorm,
     "pre_norm_but_first": PreNormButFirst,
+    "onto_norm": OntoNorm,
     "post_norm": PostNorm,
     "output_norm": OutputNorm,
     "sandwich": SandwichNorm,

@@ -5,4 +5,4 @@ model: {causal: false, layers: 3, width: 64, heads: 4, mlp: swiglu, mlp_width: 1
 train: {steps: 4000, batch_size: 16, length: 64, learning_rate: 2e-3, warmup_steps: 200, decay_to: 0.2, checkpoint_every: 2000}
 eval: {lengths: [64], tokens: 4k}
 sweep:
-  model.encoding: [streams(width=16), learned, t5, rope]
+  model.encoding: ['streams(width=16, residual=normalised)', learned, t5, rope]

@@ -16,4 +16,4 @@ train: {steps: 70000, batch_size: 256, length: 512, learning_rate: 1e-4, warmup_
 eval: {every: 5000, lengths: [512], tokens: 64k}
 mesh: {fsdp: -1}
 sweep:
-  model.encoding: [streams, learned, t5, rope]
+  model.encoding: [streams(residual=normalised), learned, t5, rope]

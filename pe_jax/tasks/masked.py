@@ -26,6 +26,7 @@ class MaskedConfig(LanguageConfig):
     mask_all: bool = False  # or else, as in BERT, a tenth of the targets are kept and a tenth are random
     cut: float = 0.5  # of the examples, that are cut in two at a random place
     shift: bool = True  # whether a short sequence's positions start at random, within train.length
+    from_start: bool = False  # whether each example starts where a document does, or else anywhere
 
     def __post_init__(self) -> None:
         require(0 < self.rate <= 1, f"task.rate must be in (0, 1], not {self.rate}")
@@ -46,7 +47,11 @@ class Masked(Language):
 
     def examples(self, split: str, indices: Sequence[int], keys: Iterable[np.random.Generator]) -> Example:
         """A window starts at random, since the special tokens push its end out of the example."""
-        windows = self.random_windows(split, indices, keys := list(keys))
+        keys = list(keys)
+        if self.config.from_start:
+            windows = self._openings(split, keys)
+        else:
+            windows = self.random_windows(split, indices, keys)
         tokens, segment_ids, positions = self._laid_out(windows, keys)
         targets = np.zeros_like(tokens)
         lots, guesses = np.empty((len(keys), 2, self.length)), np.empty_like(tokens)
@@ -88,6 +93,13 @@ class Masked(Language):
             tokens = jnp.where(tokens == usual, own, tokens)
         hidden, _ = model.body.run(tokens, info, key=key)
         return model.objective(hidden, batch["targets"], batch["weights"]), batch["weights"].sum()
+
+    def _openings(self, split: str, keys: Sequence[np.random.Generator]) -> np.ndarray:
+        """Windows that each start at a random document's separator. Later documents fill the rest of a window."""
+        documents = self.dataset.splits[split]
+        last_start = len(documents.tokens) - self.length - 1
+        count = np.searchsorted(documents.offsets, last_start, side="right")
+        return self._windows_from(split, [int(documents.offsets[key.integers(count)]) for key in keys])
 
     def _laid_out(self, windows: np.ndarray, keys: Sequence[np.random.Generator]) -> np.ndarray:
         """The tokens, segments and positions of each window's pieces, as far as they fit."""

@@ -63,6 +63,14 @@ def test_chosen_rows_of_attention_give_the_oracles_output(line, monkeypatch):
     np.testing.assert_allclose(found, expected[rows], atol=1e-4)
 
 
+def test_the_read_outs_control_shuffles_within_each_sequence(monkeypatch):
+    monkeypatch.setattr(readout.Analysis, "sample", lambda self, source: SAMPLE)
+    plain, shuffled = (readout.Readout.of({"shuffled": x}, str).sample(None).tokens for x in (False, True))
+    np.testing.assert_array_equal(plain, SAMPLE.tokens)
+    np.testing.assert_array_equal(np.sort(shuffled), np.sort(plain))
+    assert np.mean(shuffled == plain) < 0.5
+
+
 def test_a_probe_finds_a_table_of_positions_and_not_its_absence():
     tokens = np.random.default_rng(0).integers(256, size=(30, 32))
     table = 4 * np.random.default_rng(1).standard_normal((64, 24)) * (np.arange(64) < 16)[:, None]

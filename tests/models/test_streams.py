@@ -119,7 +119,10 @@ def test_the_papers_sizes():
         sizes[config.model.encoding] = weights.split(
             jax.eval_shape(lambda c=config: c.make_task().model(c.model, jax.random.key(0)))
         )[1]
-    own = {name.removeprefix("body.stacks.0."): x.shape[1:] for name, x in sizes["streams"].items()}
+    own = {
+        name.removeprefix("body.stacks.0."): x.shape[1:]
+        for name, x in sizes["streams(residual=normalised)"].items()
+    }
     assert (own["attention.position.query.kernel"], own["attention.position.value.kernel"]) == (
         (48, 768),
         (48, 48),

@@ -59,6 +59,22 @@ def test_pseudo_likelihood_masks_each_token_alone():
         np.testing.assert_allclose(scored.losses, expected, atol=1e-4)
 
 
+def test_from_start_every_sequence_opens_a_document_at_position_0(tiny):
+    settings = "task.from_start=true", "task.cut=0", "task.shift=false"
+    split = toys.task(*tiny, "task=masked", *settings).dataset.splits["train"]
+    documents = [bytes(split.tokens[a + 1 : b].tolist()) for a, b in itertools.pairwise(split.offsets)]
+    openings = set()
+    for example in examples(tiny, *settings):
+        text = np.where(example["weights"] > 0, example["targets"], example["tokens"])
+        for segment in set(example["segment_ids"]) - {0}:
+            is_inside = example["segment_ids"] == segment
+            opening = bytes(text[is_inside][1:-1].tolist())
+            assert any(document.startswith(opening) for document in documents)
+            assert example["positions"][is_inside][0] == 0
+            openings.add(opening)
+    assert len(openings) > len(documents) / 2
+
+
 def test_the_length_evaluation_masks_every_eighth_token_from_the_end():
     model, sequence = toys.encoder(encoding="rope"), np.arange(20, 33)
     (found,), whole = token_losses(model, sequence[None]), np.array([FIRST, *sequence[3:], LAST])

@@ -33,6 +33,7 @@ OF_THE_PROGRAM = [
     "model.kv_heads=1",
     "model.head_dim=4",
     "model.block=post_norm",
+    "model.block=onto_norm",
     "model.attention_scale=2",
     "model.embedding=scaled",
     "model.token_types=2",
@@ -270,6 +271,7 @@ TASK_OPTIONS = {
     "max_length": 30,
     "test_length": 50,
     "max_shift": 3,
+    "spelling": "compact",
     "held_out": 9,
     "share": 0.9,
 }

@@ -13,11 +13,12 @@ import numpy as np
 from jaxtyping import Array, Float
 from matplotlib.figure import Figure
 
+from pe_jax import options
 from pe_jax.errors import require
 from pe_jax.evaluation import plots
 from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
-from pe_jax.evaluation.base import Progress, View, no_progress
+from pe_jax.evaluation.base import ModelSource, Progress, View, no_progress
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.models import variants
 from pe_jax.models.capture import Captured
@@ -134,6 +135,8 @@ def _kernel(linear: Any, norm: Any) -> Float[Array, "D features"]:
 
 
 class Readout(Analysis):
+    shuffled: bool = options.option("shuffle each sequence's tokens, as a control", False)
+
     measure = staticmethod(evaluate)
     view = View(
         {
@@ -149,3 +152,10 @@ class Readout(Analysis):
         Summary(("layer",), (Metric("alignment"), Metric("random", "alignment of random projections"))),
         table_rows=by_head,
     )
+
+    def sample(self, source: ModelSource) -> Sample:
+        """Shuffling takes away the text's own likeness of near tokens, and leaves what the model's mixing adds."""
+        sample = super().sample(source)
+        if not self.shuffled:
+            return sample
+        return sample._replace(tokens=np.random.default_rng(0).permuted(sample.tokens, axis=1))

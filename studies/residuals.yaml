@@ -1,0 +1,14 @@
+# The arms of `encoders.sh residuals`. The authors' code adds each branch to the normalised state, but only in the three-stream
+# model. Here every model has both choices.
+extends: three_streams
+arms:
+  Learned normalised: {model.encoding: learned, model.block: onto_norm}
+  Streams normalised: {model.encoding: "streams(width=16, residual=normalised)"}
+  T5 normalised: {model.encoding: t5, model.block: onto_norm}
+  RoPE normalised: {model.encoding: rope, model.block: onto_norm}
+  Learned plain: {model.encoding: learned}
+  Streams plain: {model.encoding: streams(width=16)}
+  T5 plain: {model.encoding: t5}
+  RoPE plain: {model.encoding: rope}
+sweep:
+  seed: [0, 1, 2]
