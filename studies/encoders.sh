@@ -52,6 +52,8 @@ case $experiment in
     pe-jax train studies/residuals.yaml data.path="$data/books" run_dir="$runs/$experiment"
     shopt -s nullglob
     pe-jax eval spectrum "$runs/$experiment"/arm={Streams,Learned}_* --data "$articles" --sequences 1
+    pe-jax eval roles "$runs/$experiment"/arm=Streams_* --data "$articles" --sequences 128 --untrained |
+      sed "s|$runs/$experiment/||" >"$results/residuals_roles.txt"
     keep '^(length.*,pseudo loss,|spectrum)' "$runs/$experiment"
     ;;
   openings)

@@ -2,8 +2,8 @@
 # model. Here every model has both choices.
 extends: three_streams
 arms:
-  Learned normalised: {model.encoding: learned, model.block: onto_norm}
   Streams normalised: {model.encoding: "streams(width=16, residual=normalised)"}
+  Learned normalised: {model.encoding: learned, model.block: onto_norm}
   T5 normalised: {model.encoding: t5, model.block: onto_norm}
   RoPE normalised: {model.encoding: rope, model.block: onto_norm}
   Learned plain: {model.encoding: learned}

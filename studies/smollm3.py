@@ -2,8 +2,9 @@
 
     python studies/smollm3.py BOOKS [--model NAME] [--out FOLDER]
 
-SmolLM3-3B has RoPE in three layers of four and no windows, so nothing forces its layers to specialise. It takes about 11 GB.
-Each evaluation's rows are kept in FOLDER, so run it again to resume. The table goes to FOLDER/smollm3.csv.
+SmolLM3-3B has RoPE in three layers of four and no windows, so nothing forces its layers to specialise.
+Its weights take 6 GB. Each evaluation's rows are kept in FOLDER, so run it again to resume.
+The table goes to FOLDER/smollm3.csv.
 """
 
 import argparse

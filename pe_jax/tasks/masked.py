@@ -48,10 +48,8 @@ class Masked(Language):
     def examples(self, split: str, indices: Sequence[int], keys: Iterable[np.random.Generator]) -> Example:
         """A window starts at random, since the special tokens push its end out of the example."""
         keys = list(keys)
-        if self.config.from_start:
-            windows = self._openings(split, keys)
-        else:
-            windows = self.random_windows(split, indices, keys)
+        choose = self._openings if self.config.from_start else self.random_windows
+        windows = choose(split, indices, keys)
         tokens, segment_ids, positions = self._laid_out(windows, keys)
         targets = np.zeros_like(tokens)
         lots, guesses = np.empty((len(keys), 2, self.length)), np.empty_like(tokens)
@@ -94,7 +92,9 @@ class Masked(Language):
         hidden, _ = model.body.run(tokens, info, key=key)
         return model.objective(hidden, batch["targets"], batch["weights"]), batch["weights"].sum()
 
-    def _openings(self, split: str, keys: Sequence[np.random.Generator]) -> np.ndarray:
+    def _openings(
+        self, split: str, indices: Sequence[int], keys: Iterable[np.random.Generator]
+    ) -> np.ndarray:
         """Windows that each start at a random document's separator. Later documents fill the rest of a window."""
         documents = self.dataset.splits[split]
         last_start = len(documents.tokens) - self.length - 1
