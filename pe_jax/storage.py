@@ -1,14 +1,16 @@
 """Paths that may be in a bucket, and writes that leave a file or a folder either whole or untouched."""
 
+import concurrent.futures
 import contextlib
+import contextvars
 import errno
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 from etils import epath
@@ -18,6 +20,10 @@ from pe_jax.errors import UserError, require
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UPLOAD_BYTES = 1 << 24
+_REQUESTS = 64  # that a bucket is sent at once
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 
 def path(name: str | os.PathLike) -> epath.Path:
@@ -38,6 +44,10 @@ def _prepare_client(scheme: str) -> None:
         raise UserError(f"cannot open {scheme}:// paths: {error}") from None
     # A remembered listing would lack what other hosts, and TensorStore in this process, have written since.
     fsspec.config.conf.setdefault(scheme, {})["use_listings_cache"] = False
+    if scheme == "s3":  # whose client would open only ten connections
+        fsspec.config.conf[scheme].setdefault("config_kwargs", {}).setdefault(
+            "max_pool_connections", _REQUESTS
+        )
 
 
 def is_local(location: str | os.PathLike) -> bool:
@@ -58,6 +68,53 @@ def children(folder: epath.Path) -> list[epath.Path]:
     """What a folder holds, in order, or nothing if it is missing. In a bucket its own marker is left out."""
     listed = set(folder.iterdir()) if folder.is_dir() else set()
     return sorted(each for each in listed if each != folder and (each.name != folder.name or each.exists()))
+
+
+def names(folder: epath.Path) -> set[str]:
+    """The names in a folder, or none if it is missing. It is far quicker than `children`."""
+    try:
+        if is_local(folder):
+            return set(os.listdir(folder))  # noqa: PTH208
+        client, prefix = fsspec.url_to_fs(os.fspath(folder))
+        return {name.rpartition("/")[2] for name in client.ls(prefix, detail=False)} - {""}
+    except FileNotFoundError:
+        return set()
+
+
+def stamp(file: epath.Path) -> tuple:
+    """What changes when a file does, even if it keeps its size and is given back its old time."""
+    if not is_local(file):
+        client, name = fsspec.url_to_fs(str(file))
+        return str(file), client.ukey(name)
+    status = Path(file).stat()
+    return str(resolved(file)), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def read(file: str | os.PathLike, start: int = 0, stop: int | None = None) -> bytes:
+    """A file's bytes, or a range of them, which a bucket is asked for in one request."""
+    if is_local(file):
+        with open(file, "rb") as reader:  # noqa: PTH123
+            reader.seek(start)
+            return reader.read(-1 if stop is None else stop - start)
+    client, name = fsspec.url_to_fs(os.fspath(file))
+    try:
+        return client.cat_file(name, start=start or None, end=stop)
+    except FileNotFoundError:
+        raise
+    except Exception as error:  # each bucket's client has errors of its own
+        raise OSError(f"cannot read {file}: {error}") from error
+
+
+def at_once(
+    function: Callable[[Item], Answer], items: Sequence[Item], location: os.PathLike | None = None
+) -> list[Answer]:
+    """The function of each item, in threads if they wait for a bucket: the items are paths, or are in `location`."""
+    places: Sequence[Any] = items if location is None else [location]
+    if len(items) < 2 or all(map(is_local, places)):
+        return list(map(function, items))
+    context = contextvars.copy_context()
+    with concurrent.futures.ThreadPoolExecutor(_REQUESTS) as threads:
+        return list(threads.map(lambda item: context.copy().run(function, item), items))
 
 
 def move(folder: epath.Path, target: epath.Path) -> None:
@@ -93,6 +150,23 @@ def write(target: epath.Path, content: str | bytes) -> None:
             Path(draft.name).replace(target)
 
 
+@contextlib.contextmanager
+def new_file(target: epath.Path) -> Iterator[Callable[[bytes], None]]:
+    """Gives a function that appends bytes to a local draft, which then replaces `target` in one step."""
+    home = Path(target).parent if is_local(target) else cache()
+    with contextlib.ExitStack() as stack:
+        with writing(home):
+            draft = stack.enter_context(drafts.file(home))
+
+        def append(content: bytes) -> None:
+            with writing(home), open(draft.fileno(), "ab", closefd=False) as file:
+                file.write(content)
+
+        yield append
+        with writing(target):
+            _put(Path(draft.name), target)
+
+
 def write_files(folder: epath.Path, files: Mapping[str, bytes]) -> None:
     """Replaces several files of a folder, in order. On a disk none is replaced until there is room for all."""
     if not is_local(folder):
@@ -108,7 +182,7 @@ def write_files(folder: epath.Path, files: Mapping[str, bytes]) -> None:
 
 
 @contextlib.contextmanager
-def new_folder(folder: epath.Path, *, last: str) -> Iterator[Path]:
+def new_folder(folder: epath.Path, *, last: str, adding: bool = False) -> Iterator[Path]:
     """Gives a local folder to fill with files, which then become `folder`, whole or not at all.
 
     After an error nothing is left. What a killed process leaves is removed by the next try.
@@ -118,6 +192,7 @@ def new_folder(folder: epath.Path, *, last: str) -> Iterator[Path]:
             happens if another process fills it first. In a bucket, files of the same names are replaced.
         last: The file by which readers know that the folder is whole. In a bucket, or in a folder that exists
             already, the files arrive one at a time, and this one arrives last.
+        adding: Whether the folder has other files, which stay. Files of the same names are then replaced.
 
     Example:
         with storage.new_folder(storage.path("out"), last="config.json") as draft:
@@ -137,10 +212,11 @@ def new_folder(folder: epath.Path, *, last: str) -> Iterator[Path]:
             raise _unwritten(written, error) from error
         names = sorted((file.name for file in draft.iterdir()), key=lambda name: name == last)
         with writing(folder):
-            if is_local(folder):
+            if is_local(folder) and not adding:
                 _publish(draft, names, Path(folder).resolve())
             else:
-                _upload(draft, names, folder)
+                for name in names:
+                    _put(draft / name, folder / name)
 
 
 def contents(folder: epath.Path) -> list[str]:
@@ -188,10 +264,15 @@ def _publish(draft: Path, names: list[str], folder: Path) -> None:
         drafts.unpack(draft, names)
 
 
-def _upload(draft: Path, names: list[str], folder: epath.Path) -> None:
-    for name in names:
-        with (draft / name).open("rb") as reader, (folder / name).open("wb") as writer:
-            shutil.copyfileobj(reader, writer, _UPLOAD_BYTES)
+def _put(draft: Path, target: epath.Path) -> None:
+    """Makes a local file the target, in one step."""
+    with draft.open("rb") as reader:
+        if is_local(target):
+            os.fsync(reader.fileno())
+            draft.replace(target)
+        else:
+            with target.open("wb") as writer:
+                shutil.copyfileobj(reader, writer, _UPLOAD_BYTES)
 
 
 def write_json(target: epath.Path, content: Any) -> None:

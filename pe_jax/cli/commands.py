@@ -131,7 +131,7 @@ class Show(Json):
     length: int | None = count("how far the query looks back (default: four times the training length)")
 
 
-class Prepare(Configured, Json):
+class Prepare(Configured, Json, Hosts):
     """tokenise a corpus, and parse it if need be, as training would"""
 
 

@@ -1,9 +1,10 @@
 """Tokenises a corpus once, in bounded memory, into a cached `Dataset`."""
 
+import contextlib
 import dataclasses
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -11,11 +12,12 @@ from etils import epath
 from pe_jax import storage
 from pe_jax.data import per_token, rules, tokenizers
 from pe_jax.data.config import DataConfig
-from pe_jax.data.prepared import cache, dataset, division, tagging
+from pe_jax.data.prepared import assembly, cache, dataset, division, parts, shards, tagging, workers
 from pe_jax.data.prepared.dataset import Dataset
 from pe_jax.data.prepared.division import Files, Labelled
+from pe_jax.data.prepared.fingerprints import Fingerprints
 from pe_jax.data.prepared.splits import NOWHERE, TEST, TRAIN, VALIDATION
-from pe_jax.data.prepared.writer import Piece, Writer
+from pe_jax.data.prepared.writer import Piece, Writer, create
 from pe_jax.data.readers import conllu, corpus, parsers, rows, split_names, tokenised
 from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.errors import require
@@ -65,7 +67,6 @@ class Corpus:
             self.unused["text_field"] = "the corpus has no JSON Lines, Parquet or Arrow"
         self.config = dataclasses.replace(config, **{key: getattr(DataConfig, key) for key in self.unused})
         self.files = sorted(files, key=lambda each: each[1])
-        self._divided: division.Divided | None = None
 
     def recipe(self, tokenizer_identity: object) -> tuple:
         """What a set depends on, besides the files and its parser."""
@@ -73,21 +74,33 @@ class Corpus:
 
     def sample(self, share: float = 1.0) -> list[str]:
         """Training text to learn a tokenizer from: this share of the most that one takes."""
-        documents = self._divide(corpus.no_tokenizer).documents()
-        return sample((str(x) for split, own in documents if split == "train" for x in own), share)
+        with self._divided(None) as (divided, _):
+            documents = divided.documents()
+        return sample((str(x) for split, pieces in documents if split == "train" for x in pieces), share)
 
     def prepared(self, tokenizer_identity: object, make_tokenizer: Callable[[], Tokenizer]) -> Dataset:
-        return _cached(
-            self.config,
-            self.files,
-            tokenizer_identity,
-            make_tokenizer,
-            lambda made: self._divide(lambda _: made),
-        )
+        return _cached(self.config, self.files, tokenizer_identity, make_tokenizer, self._build)
 
-    def _divide(self, tokenizer: division.FindTokenizer) -> division.Divided:
-        self._divided = self._divided or division.divide(self.config, self.files, tokenizer)
-        return self._divided
+    def _build(
+        self, target: epath.Path, tokenizer: Tokenizer, tagger: tagging.Tagger | None, finish: assembly.Fill
+    ) -> None:
+        with self._divided(tokenizer) as (divided, pool):
+            if tagger:
+                _stream(target, tokenizer, tagger, divided.documents, divided.fingerprints(), finish)
+            elif tokenised.can_map([path for path, _ in self.files], self.config.cache_dir):
+                assembly.map_files(target, divided, tokenizer, finish, pool)
+            else:
+                assembly.copy(target, divided, tokenizer, finish, pool)
+
+    @contextlib.contextmanager
+    def _divided(self, tokenizer: Tokenizer | None) -> Iterator[tuple[division.Divided, workers.Workers]]:
+        """The corpus in its splits, and the workers that divided it. `tokenizer` made any ids that it has."""
+        files = shards.listed(self.files)
+        folder = cache.root(self.config.cache_dir) / shards.FOLDER
+        with workers.Workers(folder, sum(file.size for file in files)) as pool:
+            portable = None if tokenizer is None else shards.Portable.of(tokenizer)
+            scanned = shards.scan(files, self.config.text_field, portable, pool)
+            yield division.divide(self.config, self.files, scanned, pool), pool
 
 
 def prepare(config: DataConfig) -> Dataset:
@@ -135,13 +148,17 @@ def prepare_held_out(config: DataConfig, tokenizer: Tokenizer, split: str = "val
         return tagging.control(prepared, config.tags, config.cache_dir).without_copies()
     files = [(file, VALIDATION) for file in split_names.for_scoring(_files(config.corpus), split)]
 
-    return _cached(
-        config,
-        files,
-        tokenizer.content,
-        lambda: tokenizer,
-        lambda _: division.whole(config, files, lambda _: tokenizer),
-    )
+    paths = [path for path, _ in files]
+
+    def documents() -> Labelled:
+        return (("validation", x) for x in corpus.documents(paths, config.text_field, lambda _: tokenizer))
+
+    def build(target: epath.Path, _: Tokenizer, tagger: tagging.Tagger | None, finish: assembly.Fill) -> None:
+        held = {"validation": division.held_out(files, (document for _, document in documents()))}
+        mapped = paths if tokenised.can_map(paths, config.cache_dir) else []
+        _stream(target, tokenizer, tagger, documents, held, finish, mapped)
+
+    return _cached(config, files, tokenizer.content, lambda: tokenizer, build)
 
 
 def is_prepared(path: str | None) -> bool:
@@ -168,7 +185,7 @@ def _cached(
     sources: Files,
     tokenizer_identity: object,
     make_tokenizer: Callable[[], Tokenizer],
-    divided: Callable[[Tokenizer], division.Divided],
+    build: Callable[[epath.Path, Tokenizer, tagging.Tagger | None, assembly.Fill], None],
 ) -> Dataset:
     files, parser = [file for file, _ in sources], parsers.find(config.parser) if config.parser else None
     has_trees = any(map(conllu.is_named, files))
@@ -177,22 +194,17 @@ def _cached(
         f"{config.path} has trees of its own, which would be mixed with those of {config.parser}",
     )
 
-    def write(writer: Writer, tokenizer: Tokenizer) -> None:
-        tagger = tagging.Tagger(tokenizer, parser) if parser or has_trees else None
-        documents, writer.fingerprints = divided(tokenizer)
-        if tokenised.can_map(files, config.cache_dir):
-            writer.map(files, tokenizer.vocab_size)
-        _write(writer, tokenizer, documents(), tagger)
-        if tagger:
-            tagger.describe(writer)
+    def build_set(target: epath.Path, tokenizer: Tokenizer, require_unchanged: Callable[[], None]) -> None:
+        def finish(writer: Writer) -> None:
+            writer.notes["origin"] = config.origin("text")
+            require_unchanged()
+
+        build(target, tokenizer, tagging.Tagger(tokenizer, parser) if parser or has_trees else None, finish)
 
     recipe = *_recipe(config, sources, tokenizer_identity), parser and parser.recipe
     name = config.corpus or "Python's standard library"
-    columns = tagging.COLUMN if parser or has_trees else {}
     inputs = [*files, *tokenised.indexes(files)]
-    found = cache.get(
-        config.cache_dir, name, inputs, recipe, make_tokenizer, write, config.origin("text"), **columns
-    )
+    found = cache.obtain(config.cache_dir, name, inputs, recipe, make_tokenizer, build_set)
     return tagging.control(found, config.tags, config.cache_dir).without_copies()
 
 
@@ -210,13 +222,36 @@ def sample(pieces: Iterable[str], most: float = 1.0) -> list[str]:
     return [piece for _, piece in kept]
 
 
+def _stream(
+    target: epath.Path,
+    tokenizer: Tokenizer,
+    tagger: tagging.Tagger | None,
+    documents: Callable[[], Labelled],
+    fingerprints: dict[str, Fingerprints],
+    finish: assembly.Fill,
+    mapped: Sequence[epath.Path] = (),
+) -> None:
+    """Writes a set in one process, as is done for text that is parsed or is only to be scored."""
+
+    def write() -> None:
+        with create(target, tokenizer, **tagging.COLUMN if tagger else {}) as writer:
+            writer.fingerprints = fingerprints
+            writer.map(mapped, tokenizer.vocab_size)
+            _write(writer, tokenizer, documents(), tagger)
+            if tagger:
+                tagger.describe(writer)
+            finish(writer)
+
+    workers.once(write, lambda: dataset.exists(target))
+
+
 def _write(writer: Writer, tokenizer: Tokenizer, documents: Labelled, tagger: tagging.Tagger | None) -> None:
     pieces = (
         (split, index == 0, piece) for split, document in documents for index, piece in enumerate(document)
     )
     for is_text, own in itertools.groupby(pieces, lambda each: isinstance(each[2], str)):
         if is_text:
-            for batch in _batches(own):
+            for batch in parts.batches(own, _BATCH, lambda piece: len(piece[2])):
                 writer.add_pieces(_encoded(batch, tokenizer, tagger, writer), tokenizer.separator)
         else:
             require(tagger is None, "token ids cannot be parsed, or be mixed with trees: give the text")
@@ -237,15 +272,3 @@ def _encoded(
 
 def _as_it_is(split: str, opens_document: bool, ids: Any) -> Piece:
     return Piece(split, opens_document, ids.tokens, place=ids.file and (ids.file, ids.start))
-
-
-def _batches(pieces: Iterator[tuple[str, bool, corpus.Piece]]) -> Iterator[list[Any]]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece[2])
-        if size >= _BATCH:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

@@ -14,6 +14,7 @@ import jiter
 import xopen
 from etils import epath
 
+from pe_jax import storage
 from pe_jax.data import rules
 from pe_jax.errors import UserError, require
 
@@ -78,6 +79,28 @@ def json_records(path: epath.Path) -> Iterator[tuple[str, Any]]:
         return ((f"{path}, record {number}", each) for number, each in enumerate(read_json(path), 1))
     numbered = lines(path, _LONGEST_LINE)
     return ((where := f"{path}, line {number}", parse_json(line, where)) for number, line in numbered)
+
+
+def is_json_lines(path: epath.Path) -> bool:
+    """Whether a file starts as plain JSON Lines in UTF-8 does, so that it can be read from any line."""
+    return re.match(rb'(\xef\xbb\xbf)?\s*{\s*"', storage.read(path, 0, 256)) is not None
+
+
+def json_records_between(path: epath.Path, start: int, stop: int) -> Iterator[tuple[str, Any]]:
+    """As `json_records`, for the lines that start between two bytes of a file that `is_json_lines`.
+
+    It reads only UTF-8, and its messages name no line.
+    """
+    with opened(path, sniff=False) as file:
+        file.seek(max(start - 1, 0))
+        place = start and start - 1 + len(file.readline(_LONGEST_LINE))
+        while place < stop and (content := file.read(min(stop - place, 4 * _BLOCK))):
+            if not content.endswith(b"\n"):
+                content += file.readline(_LONGEST_LINE)
+            require(len(content) < _LONGEST_LINE, f"{path} has a line of over {_LONGEST_LINE:,} bytes")
+            block = content.decode("utf-8" if place else "utf-8-sig").replace("\r", "\n")
+            place += len(content)
+            yield from ((where := str(path), parse_json(x, where)) for x in block.split("\n") if x.strip())
 
 
 def lines(path: epath.Path, longest: int = LONGEST_ROW) -> Iterator[tuple[int, str]]:

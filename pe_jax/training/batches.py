@@ -12,7 +12,7 @@ import numpy as np
 
 from pe_jax.config.sections import Stage
 from pe_jax.tasks.base import Batch, Example, Task
-from pe_jax.training import keys
+from pe_jax.training import fetching, keys
 
 _SEEDS = 2**32
 _AT_ONCE, _MOST_STEPS = 2**17, 16  # small batches are made together, up to so many tokens and steps
@@ -51,11 +51,21 @@ def stream(
         order, first = _cut(order, seed, stage, task.length // stage.length, len(corpora)), stage.steps.start
         corpora = [corpus.at_length(stage.length) for corpus in corpora]
 
-    def made(group: range) -> list[Batch]:
-        places = (np.array(group)[:, None] * size + rows).ravel()
+    count = min(
+        max(_AT_ONCE // (len(rows) * max(math.prod(x.shape[1:]) for x in shapes.values())), 1), _MOST_STEPS
+    )
+    groups = [steps[start : start + count] for start in range(0, len(steps), count)]
+
+    def examples(sources: Sequence[Task], number: int) -> Example:
+        """This host's rows in that group of steps."""
+        places = (np.array(groups[number])[:, None] * size + rows).ravel()
         # Grain's own way to look up many at once. One at a time, its bookkeeping takes longer than an example does.
         drawn = np.array(order._getitems((places - first * size).tolist()))
-        local = _examples(corpora, drawn, seed, places)
+        return _examples(sources, drawn, seed, places)
+
+    def made(number: int) -> list[Batch]:
+        wait_for(number)
+        local, group = examples(corpora, number), groups[number]
         return [{x: array(local[x][n * len(rows) :], shapes[x]) for x in shapes} for n in range(len(group))]
 
     def array(local: np.ndarray, shape: jax.ShapeDtypeStruct) -> jax.Array:
@@ -66,12 +76,12 @@ def stream(
 
         return jax.make_array_from_callback(shape.shape, shape.sharding, shard)
 
-    count = min(
-        max(_AT_ONCE // (len(rows) * max(math.prod(x.shape[1:]) for x in shapes.values())), 1), _MOST_STEPS
-    )
-    groups = grain.MapDataset.range(0, len(steps), count).map(lambda n: made(steps[n : n + count]))
     ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
-    with contextlib.closing(iter(groups.to_iter_dataset(ahead))) as found:
+    dataset = grain.MapDataset.range(len(groups)).map(made).to_iter_dataset(ahead)
+    with (
+        contextlib.closing(iter(dataset)) as found,
+        fetching.ahead(corpora, len(groups), examples) as wait_for,
+    ):
         yield itertools.chain.from_iterable(found)
 
 

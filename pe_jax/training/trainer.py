@@ -9,6 +9,7 @@ from etils import epath
 
 from pe_jax import hosts, storage
 from pe_jax.config.sections import Config, flatten
+from pe_jax.data.prepared import workers
 from pe_jax.errors import UserError, optional, require
 from pe_jax.evaluation.measures import schedule
 from pe_jax.kernels.checks import preflight
@@ -176,10 +177,8 @@ def _check_hosts_agree(config: Config) -> None:
 
 def _prepare_data(config: Config, task: Task) -> None:
     """Raises unless every corpus has examples of every length, with all that the model reads."""
-    with hosts.together():  # the leader prepares the data, and the others then find it ready
-        if hosts.is_leader():
-            task.size("train")
-    task.size("train")
+    with workers.shared_by(hosts):
+        task.size("train")
     for name, corpus in task.corpora().items():
         try:
             for stage in config.train.stages:

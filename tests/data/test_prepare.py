@@ -12,7 +12,7 @@ import pytest
 from pe_jax import storage
 from pe_jax.data import prepare, tokenizers
 from pe_jax.data.config import DataConfig
-from pe_jax.data.prepared import dataset
+from pe_jax.data.prepared import dataset, shards
 from pe_jax.data.prepared.writer import create
 from pe_jax.errors import UserError
 from tests import bucket, processes
@@ -32,7 +32,13 @@ def config(tmp_path):
 
 def texts(data, split):
     split = data.splits[split]
-    return [data.tokenizer.decode(record) for record in np.split(split.tokens, split.offsets[1:-1])]
+    return [data.tokenizer.decode(record) for record in split.records()]
+
+
+def left(config):
+    """What is in the cache, but for finished shards."""
+    cache = Path(config.cache_dir)
+    return sorted({*cache.glob("*"), *cache.glob(f"{shards.FOLDER}/.*")} - {cache / shards.FOLDER})
 
 
 def packed(documents):
@@ -109,7 +115,7 @@ def test_the_tokenizer_never_sees_held_out_text(config):
 def test_the_work_is_done_once_and_gives_the_same_anywhere(config, tmp_path, monkeypatch):
     first = prepare.prepare(config)
     assert prepare.prepare(dataclasses.replace(config, cache_dir=str(tmp_path / "other"))).hash == first.hash
-    monkeypatch.setattr(prepare, "_write", None)
+    monkeypatch.setattr(shards, "scan", None)
     assert (
         prepare.prepare(config).folder
         == prepare.prepare(DataConfig(str(first.folder))).folder
@@ -143,7 +149,7 @@ def test_a_corpus_and_its_cache_may_be_in_a_bucket(monkeypatch):
         data = prepare.prepare(config)
         assert texts(data, "validation") == DOCUMENTS[1::10]
         assert str(data.folder).startswith(config.cache_dir)
-        assert storage.cache() in Path(data.splits["train"].tokens.base.filename).parents
+        assert texts(data, "train") == [d for number, d in enumerate(DOCUMENTS) if number % 10 != 1]
         assert prepare.prepare(config).folder == data.folder
         corpus.write_bytes(packed(DOCUMENTS[::-1]))  # of the same size, and within a second
         assert texts(prepare.prepare(config), "validation") == DOCUMENTS[::-1][1::10]
@@ -182,7 +188,7 @@ def test_bad_input_is_explained_and_leaves_nothing_behind(config, content, chang
         Path(config.path).write_text(content)
     with pytest.raises(UserError, match=message):
         prepare.prepare(dataclasses.replace(config, **change))
-    assert not list(Path(config.cache_dir).glob("*"))
+    assert not left(config)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +222,7 @@ def test_a_full_disk_gets_one_message_and_leaves_nothing(config, room):
     message = f"^cannot write {config.cache_dir}.*: File too large. Make room, and try again$"
     with processes.no_room(room), pytest.raises(OSError, match=message):
         prepare.prepare(config)
-    assert not list(Path(config.cache_dir).iterdir())
+    assert not left(config)
     assert texts(prepare.prepare(config), "validation") == DOCUMENTS[1::10]
 
 
@@ -227,18 +233,21 @@ def test_what_a_kill_leaves_is_removed_by_the_retry(config):
     processes.finish(processes.start("prepare", *settings, before=kill), -9)
     assert list(Path(config.cache_dir).rglob("train.tokens.bin"))
     data = prepare.prepare(dataclasses.replace(config, tokenizer="bytes", vocab_size=None))
-    assert list(Path(config.cache_dir).iterdir()) == [Path(data.folder)]
+    assert left(config) == [Path(data.folder)]
     assert texts(data, "validation") == DOCUMENTS[1::10]
 
 
-def test_a_file_that_changes_while_it_is_prepared_is_refused(config, monkeypatch):
-    write = prepare._write
+@pytest.mark.parametrize("stage", ["scan", "tokenise"])
+def test_a_file_that_changes_while_it_is_prepared_is_refused(config, monkeypatch, stage):
+    run = getattr(shards, stage)
 
     def and_then_edit(*arguments):
-        write(*arguments)
+        results = run(*arguments)
         Path(config.path).write_text('{"text": "another"}')
+        return results
 
-    monkeypatch.setattr(prepare, "_write", and_then_edit)
+    config = dataclasses.replace(config, tokenizer="bytes", vocab_size=None)
+    monkeypatch.setattr(shards, stage, and_then_edit)
     with pytest.raises(UserError, match=r"a\.jsonl changed while it was being prepared"):
         prepare.prepare(config)
-    assert not list(Path(config.cache_dir).iterdir())
+    assert not left(config)

@@ -76,7 +76,7 @@ setattr(owner, {name!r}, paused)
 """
 
 
-PREPARING, SCORING = "pe_jax.data.prepared.cache.create", "pe_jax.evaluation.measures.length.evaluate"
+PREPARING, SCORING = "pe_jax.data.prepared.assembly.copy", "pe_jax.evaluation.measures.length.evaluate"
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 
 from pe_jax.cli import main
 from pe_jax.config import loading
-from pe_jax.data.prepared import cache, mixture
+from pe_jax.data.prepared import mixture, shards
 from pe_jax.errors import UserError
 from pe_jax.kernels.checks import preflight
 from pe_jax.models import sharding
@@ -217,7 +217,7 @@ def test_init_from_tokenises_nothing_again(root, path, tmp_path, monkeypatch):
     trainer.run.describe(
         trainer.storage.path(tmp_path), trainer.run.resolve(parent, data), data, {"parameters": 1}, 0
     )
-    monkeypatch.setattr(cache, "create", None)
+    monkeypatch.setattr(shards, "scan", None)
     child = config(f"init_from={tmp_path}")
     assert (child.make_task().dataset.hash, child.train.length, child.train.length_schedule) == (
         data.hash,

@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import fsspec
 from etils import epath
 
 from pe_jax import storage
 from pe_jax.data import rules, tokenizers
-from pe_jax.data.prepared import dataset
+from pe_jax.data.prepared import dataset, workers
 from pe_jax.data.prepared.dataset import Dataset
 from pe_jax.data.prepared.writer import Writer, create
 from pe_jax.data.tokenizers import Tokenizer
@@ -36,39 +34,62 @@ def get(
 
     `origin` is for a set that training can be given as `data.path`: see `DataConfig.origin`.
     """
-    stamps = list(map(stamp, files))
+
+    def build(target: epath.Path, made: Tokenizer, require_unchanged: Callable[[], None]) -> None:
+        def fill() -> None:
+            with create(target, made, **columns) as writer:
+                writer.notes["origin"] = origin
+                write(writer, made)
+                require_unchanged()
+
+        workers.once(fill, lambda: dataset.exists(target))
+
+    return obtain(folder, name, files, recipe, tokenizer, build)
+
+
+def obtain(
+    folder: str | None,
+    name: str,
+    files: Sequence[epath.Path],
+    recipe: object,
+    tokenizer: Callable[[], Tokenizer],
+    build: Callable[[epath.Path, Tokenizer, Callable[[], None]], None],
+) -> Dataset:
+    """As `get`, but `build` writes the set, on every host that shares the work.
+
+    It is given the set's folder, the tokenizer, and a function that raises if a file has changed meanwhile.
+    """
+    stamps = storage.at_once(storage.stamp, files)
     target = _place(folder, stamps, recipe)
-    if dataset.exists(target):
-        return Dataset(target)
-    made = tokenizer()
-    if isinstance(recipe, tuple) and made.content in recipe:
-        # A run that starts from another is given the tokenizer that the other learned, from these very files.
-        learned = _place(folder, stamps, tuple(made.vocab_size if x == made.content else x for x in recipe))
-        if dataset.exists(learned) and tokenizers.stored(learned) == made:
-            return Dataset(learned)
-    log.info("Tokenising %s into %s", name, target)
-    with create(target, made, **columns) as writer:
-        writer.notes["origin"] = origin
-        write(writer, made)
-        for file, before in zip(files, stamps, strict=True):
-            require(stamp(file) == before, f"{file} changed while it was being prepared: run again")
+
+    def require_unchanged() -> None:
+        for file, before, now in zip(files, stamps, storage.at_once(storage.stamp, files), strict=True):
+            require(now == before, f"{file} changed while it was being prepared: run again")
+
+    with workers.making(target, lambda: dataset.exists(target)) as is_needed:
+        if is_needed:
+            made = tokenizer()
+            if isinstance(recipe, tuple) and made.content in recipe:
+                # A run that starts from another is given the tokenizer that the other learned, from these very files.
+                sized = tuple(made.vocab_size if x == made.content else x for x in recipe)
+                learned = _place(folder, stamps, sized)
+                if workers.on_every_host(dataset.exists(learned) and tokenizers.stored(learned) == made):
+                    return Dataset(learned)
+            log.info("Tokenising %s into %s", name, target)
+            build(target, made, require_unchanged)
     return Dataset(target)
+
+
+def root(folder: str | None) -> epath.Path:
+    """The cache that `data.cache_dir` names."""
+    return storage.path(folder or storage.cache() / "data")
 
 
 def place(folder: str | None, files: Sequence[epath.Path], recipe: object) -> epath.Path:
     """The folder for what is made of these files by this recipe."""
-    return _place(folder, list(map(stamp, files)), recipe)
+    return _place(folder, storage.at_once(storage.stamp, files), recipe)
 
 
 def _place(folder: str | None, stamps: list[tuple], recipe: object) -> epath.Path:
     identity = repr((rules.version(), stamps, recipe))
-    return storage.path(folder or storage.cache() / "data") / sha256(identity, 16)
-
-
-def stamp(file: epath.Path) -> tuple:
-    """What changes when a file does, even if it keeps its size and is given back its old time."""
-    if not storage.is_local(file):
-        system, name = fsspec.url_to_fs(str(file))
-        return str(file), system.ukey(name)
-    status = Path(file).stat()
-    return str(storage.resolved(file)), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return root(folder) / sha256(identity, 16)

@@ -25,6 +25,11 @@ def scan_texts(documents: Iterable[Iterable[str]]) -> Iterator[Batch]:
     return fingerprints.scan((map(fingerprints.letters, document) for document in documents), 64)
 
 
+def scan_pieces(documents: Iterable[Iterable[object]]) -> Iterator[Batch]:
+    """Of a corpus's documents. Ids are known by their text, so that they match a copy of it in any form."""
+    return scan_texts(map(str, document) for document in documents)
+
+
 def of_texts(documents: Iterable[Iterable[str]]) -> Sized:
     return fingerprints.collect(scan_texts(documents))
 

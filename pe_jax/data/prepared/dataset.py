@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import itertools
 import json
@@ -17,7 +18,7 @@ from etils import epath
 
 from pe_jax import storage
 from pe_jax.data import per_token, rules, tokenizers
-from pe_jax.data.prepared import fingerprinting, guarded, views
+from pe_jax.data.prepared import fingerprinting, guarded, parts, views
 from pe_jax.data.prepared.fingerprints import SEEN, Fingerprints, Mask
 from pe_jax.digests import sha256, sha256_of_file
 from pe_jax.errors import UserError, require
@@ -26,11 +27,14 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 MAPPED = 2  # the format of a set whose tokens stay in the files that it was made from
+IN_PARTS = 3  # the format of a set whose largest files are in `parts`
 MANIFEST = "dataset.json"
 TRAINED, INHERITED = "trained.prints", "inherited.prints"  # in a run
 
 _FIRST_STRICT_RULES = 3  # before these, training could have three quarters of a held-out document
 _MOST_COPIED = 1 << 24  # tokens; what is kept of a larger split stays on disk
+_HASHES = 1 << 22  # that are read at once
+_TRAIN_PRINTS = "train.prints"
 OFFSETS = np.dtype("<i8")
 _ALWAYS_CHECKED = 1 << 28  # bytes; a larger set is checked again only when its files have changed
 
@@ -104,7 +108,11 @@ class Split:
 
 
 class Dataset:
-    """A prepared set, opened and checked. One in a bucket is first copied to the local cache, to be mapped."""
+    """A prepared set, opened and checked.
+
+    What a set has in parts is read where it lies, and is checked as it is read. The rest of a set in a bucket is first
+    copied to the local cache, to be mapped.
+    """
 
     parts: Mapping[str, "Dataset"] = types.MappingProxyType({})  # the corpora of a mixture, by name
     unscored: str | None = None  # why a set of earlier rules has lost its validation split, if it has
@@ -112,14 +120,24 @@ class Dataset:
 
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
-        self.manifest = storage.read_manifest(folder / MANIFEST, MAPPED, "hash", "columns", "splits")
+        self.manifest = storage.read_manifest(folder / MANIFEST, IN_PARTS, "hash", "columns", "splits")
         self.hash: str = self.manifest["hash"]  # of the records, wherever and whenever they were made
         self.syntax: dict[str, Any] | None = self.manifest.get("syntax")  # where any tags came from
         self.origin: dict[str, Any] = self.manifest.get("origin") or {}  # its kind, and the keys that made it
         self.inherited: Fingerprints | None = None  # what the model that a run starts from was trained on
         # The digest of each file that `hash` does not cover.
         self._extras: dict[str, str] = self.manifest.get("extras", {})
-        self._local = local = Path(folder) if storage.is_local(folder) else _download(folder, self.manifest)
+        self._in_parts: dict[str, Any] = self.manifest.get("parts", {"files": {}, "digests": {}})
+        # Files that are neither copied nor checked until they are read.
+        self._left = {
+            part["name"] + suffix
+            for listed in self._in_parts["files"].values()
+            for part in listed
+            for suffix in parts.SUFFIXES
+        }
+        if self._left:
+            self._left.add(_TRAIN_PRINTS)
+        self._local = local = Path(folder) if storage.is_local(folder) else self._download()
         self._mapped: dict[str, Any] = self.manifest.get("mapped", {})
         self._files = [_open_mapped(local, **entry) for entry in self._mapped.get("files", ())]
         self.splits = {split: self._split(split, **sizes) for split, sizes in self.manifest["splits"].items()}
@@ -205,12 +223,44 @@ class Dataset:
             starts = stored("starts", OFFSETS, records)
             separator, dtype = self._mapped["separator"], self.manifest["columns"]["tokens"]
             columns["tokens"] = views.Records(source, starts, offsets, separator, dtype)
+        elif f"{name}.tokens" in self._in_parts["files"]:
+            columns["tokens"] = parts.Column(
+                self._parts_of(f"{name}.tokens", self.manifest["columns"]["tokens"])
+            )
         else:
             columns = {key: stored(key, dtype, tokens) for key, dtype in self.manifest["columns"].items()}
         return Split(columns, offsets, functools.cache(functools.partial(self._fingerprints, name)))
 
+    def _parts_of(self, name: str, dtype: str) -> Any:
+        listed = [parts.Part(**part) for part in self._in_parts["files"][name]]
+        return parts.Files(self.folder, listed, np.dtype(dtype))
+
+    def _training_fingerprints(self) -> Fingerprints:
+        """Those of a set in parts."""
+        content = storage.read(path := self.folder / _TRAIN_PRINTS)
+        require(
+            sha256(content) == self._extras[_TRAIN_PRINTS],
+            f"{path} is damaged: delete {self.folder} and prepare the data again",
+        )
+        in_memory = Fingerprints.from_bytes(content, path)
+        if not in_memory.is_summary:
+            return in_memory
+        hashes = self._parts_of("train.hashes", "<u8")
+        return dataclasses.replace(in_memory, stored=functools.partial(hashes.blocks, _HASHES))
+
+    def _download(self) -> Path:
+        local = epath.Path(storage.cache(), "copies", sha256(repr(self.manifest), 16))
+        if not exists(local):
+            with draft_of(local) as draft:
+                for name in storage.names(self.folder) - self._left:
+                    with (self.folder / name).open("rb") as reader, (draft / name).open("wb") as writer:
+                        shutil.copyfileobj(reader, writer, 1 << 24)
+        return Path(local)
+
     def _fingerprints(self, split: str) -> Fingerprints | None:
         """A set of earlier rules may have none, or only a summary. They are then made once, in the local cache."""
+        if split == "train" and self._left:
+            return self._training_fingerprints()
         if self._extras:
             fingerprints = fingerprinting.load(self._local, split)
             if fingerprints is None or fingerprints.is_complete:
@@ -222,14 +272,20 @@ class Dataset:
             with draft_of(folder, "whole") as draft:
                 (draft / "whole").touch()
                 kind = self.origin.get("kind", "text")
-                fingerprinting.save(draft, fingerprinting.of_tokens(records, kind, self.tokenizer, draft))
+                fingerprinting.save_of_tokens(draft, records, kind, self.tokenizer)
         return fingerprinting.load(Path(folder), split)
 
     def _check(self) -> None:
         """Raises unless the files are as they were written, and gives each mapped file its checksums."""
         columns = ["offsets", *([] if self._mapped else self.manifest["columns"])]
         hashed = [f"{split}.{name}" for split in self.splits for name in columns]
-        paths = [self._local / name for name in [*(f"{name}.bin" for name in hashed), *self._extras]]
+        hashed = [name for name in hashed if name not in self._in_parts["files"]]
+        extras = {name: digest for name, digest in self._extras.items() if name not in self._left}
+        if self._left and (missing := self._left - storage.names(self.folder)):
+            raise UserError(
+                f"{self.folder / min(missing)} is missing: delete {self.folder} and prepare the data again"
+            )
+        paths = [self._local / name for name in [*(f"{name}.bin" for name in hashed), *extras]]
         paths += [file.path for file in self._files]
         advice = f"delete {self._local} and prepare the data again"
         for path in paths:
@@ -245,13 +301,12 @@ class Dataset:
                 return
             log.info("Checking %s", self._local)
         digests = {name: sha256_of_file(self._local / f"{name}.bin") for name in hashed}
-        changed = [
-            name for name, digest in self._extras.items() if sha256_of_file(self._local / name) != digest
-        ]
+        changed = [name for name, digest in extras.items() if sha256_of_file(self._local / name) != digest]
         mapped = zip(self._files, self._mapped.get("files", ()), strict=True)
         changed += [entry["path"] for file, entry in mapped if file.digest() != entry["sha256"]]
         require(
-            hash_of(digests | self._mapped.get("digests", {})) == self.hash and not changed,
+            hash_of(digests | self._mapped.get("digests", {}) | self._in_parts["digests"]) == self.hash
+            and not changed,
             f"the prepared set {self._local} is damaged, as {changed[0] + ' does' if changed else 'its files do'} "
             f"not match {'its' if changed else 'their'} SHA-256: {advice}",
         )
@@ -264,24 +319,14 @@ def exists(folder: epath.Path) -> bool:
 
 
 @contextlib.contextmanager
-def draft_of(folder: epath.Path, last: str = MANIFEST) -> Iterator[Path]:
+def draft_of(folder: epath.Path, last: str = MANIFEST, *, adding: bool = False) -> Iterator[Path]:
     """A local folder to fill, which then becomes `folder`. If another process gets there first, it wins."""
     try:
-        with storage.new_folder(folder, last=last) as draft:
+        with storage.new_folder(folder, last=last, adding=adding) as draft:
             yield draft
     except FileExistsError:
         if not (folder / last).exists():
             raise
-
-
-def _download(folder: epath.Path, manifest: dict[str, Any]) -> Path:
-    local = epath.Path(storage.cache(), "copies", sha256(repr(manifest), 16))
-    if not exists(local):
-        with draft_of(local) as draft:
-            for file in storage.children(folder):
-                with file.open("rb") as reader, (draft / file.name).open("wb") as writer:
-                    shutil.copyfileobj(reader, writer, 1 << 24)
-    return Path(local)
 
 
 def hash_of(digests: Mapping[str, str]) -> str:

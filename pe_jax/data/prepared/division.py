@@ -4,103 +4,127 @@ The held-out documents are chosen from a pool of bounded size. All of their fing
 other document are streamed past that index. So a copy is found just as surely in a corpus of any size.
 """
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from etils import epath
 
-from pe_jax import storage
 from pe_jax.data import rules
 from pe_jax.data.config import DataConfig
-from pe_jax.data.prepared import content, fingerprints, splits
-from pe_jax.data.prepared.fingerprints import COPY, SEEN, Batch, Fingerprints, Mask
+from pe_jax.data.prepared import content, fingerprints, shards, splits
+from pe_jax.data.prepared.fingerprints import COPY, SEEN, Fingerprints, Mask
+from pe_jax.data.prepared.shards import Cut, Scanned
 from pe_jax.data.prepared.splits import NOWHERE, TEST, TRAIN, VALIDATION
 from pe_jax.data.prepared.spool import Spool
-from pe_jax.data.readers import corpus
-from pe_jax.data.tokenizers import Tokenizer
-from pe_jax.errors import require
+from pe_jax.data.prepared.workers import Workers
+from pe_jax.data.readers import conllu, corpus
+from pe_jax.errors import UserError, require
 
 Labelled = Iterator[tuple[str, corpus.Document]]  # each document beside the name of its split
 Files = list[tuple[epath.Path, int]]  # each beside its split, in the order of the splits
-FindTokenizer = Callable[[epath.Path], Tokenizer]  # for a file of ids
-Read = Callable[[epath.Path], Iterator[corpus.Document]]
 
 _POOL = 1 << 27  # bytes of text, less white space, from which validation documents are drawn
 _LONGEST = 1 << 24  # of a document that is held out from a corpus larger than the pool, or of a held-out end
 
 
-class Divided(NamedTuple):
-    documents: Callable[[], Labelled]
-    fingerprints: dict[str, Fingerprints]  # of each split
+class Parted(NamedTuple):
+    """A document whose start is trained on, and whose end is held out."""
+
+    document: int  # its number in the corpus
+    shard: int
+    number: int  # in that shard
+    edge: int  # the characters, or ids, that are trained on
 
 
-def whole(config: DataConfig, files: Files, tokenizer: FindTokenizer) -> Divided:
-    """Holds out every document."""
+@dataclasses.dataclass(frozen=True)
+class Divided:
+    """A corpus, with the split of each document in `places`. The start and end of a parted one follow the last."""
 
-    def documents() -> Labelled:
-        read = corpus.documents([path for path, _ in files], config.text_field, tokenizer)
-        return (("validation", document) for document in read)
+    shards: Sequence[Scanned]
+    spool: Spool
+    places: np.ndarray
+    parted: Parted | None
 
-    held, _ = fingerprints.collect(_scan(document for _, document in documents()))
+    def record_places(self) -> np.ndarray:
+        """The split of each document, with the start and the end of a parted one in its place."""
+        if self.parted is None:
+            return self.places
+        before, after = self.places[: self.parted.document], self.places[self.parted.document + 1 : -2]
+        return np.concatenate([before, self.places[-2:], after])
+
+    def cuts(self) -> dict[int, Cut]:
+        """The `Cut` of a parted document, by the number of its shard."""
+        if self.parted is None:
+            return {}
+        first, lengths = self.shards[self.parted.shard].lengths_of(self.parted.number)
+        piece = min(int(np.cumsum(lengths).searchsorted(self.parted.edge, "right")), len(lengths) - 1)
+        return {self.parted.shard: Cut(first + piece, self.parted.edge - int(lengths[:piece].sum()))}
+
+    def documents(self) -> Labelled:
+        """Reads the corpus again, in this process."""
+        for number, document in enumerate(_every_document(self.shards)):
+            if self.parted and number == self.parted.document:
+                _, shard, in_shard, edge = self.parted
+                yield from zip(
+                    splits.NAMES, shards.in_two(self.shards[shard].shard, in_shard, edge), strict=False
+                )
+            elif self.places[number] != NOWHERE:
+                yield splits.NAMES[self.places[number]], document
+
+    def fingerprints(self) -> dict[str, Fingerprints]:
+        """Of each split."""
+        present = [split for split in (VALIDATION, TEST) if split in self.places]
+        held = {splits.NAMES[split]: self.spool.gather(self.places == split) for split in present}
+        return {"train": self.spool.summarise(self.places == TRAIN), **held}
+
+
+def held_out(files: Files, documents: Iterable[corpus.Document]) -> Fingerprints:
+    """The fingerprints of a corpus that is all held out."""
+    held, _ = fingerprints.collect(content.scan_pieces(documents))
     _require_text(files, np.full(len(held), VALIDATION))
-    return Divided(documents, {"validation": held})
+    return held
 
 
-def divide(config: DataConfig, files: Files, tokenizer: FindTokenizer) -> Divided:
+def divide(config: DataConfig, files: Files, scanned: Sequence[Scanned], workers: Workers) -> Divided:
     """With no validation files, holds out the second document and every nth after it, or else the end of one."""
-
-    def read(path: epath.Path) -> Iterator[corpus.Document]:
-        return corpus.documents([path], config.text_field, tokenizer)
-
-    def every_document() -> Iterator[corpus.Document]:
-        return (document for path, _ in files for document in read(path))
-
-    spool = Spool(_scratch_folder(config))
-    counts = [spool.add(_scan(read(path))) for path, _ in files]
-    places = np.repeat([split for _, split in files], counts).astype(np.int8)
+    spool = Spool([x.fingerprints for x in scanned], workers)
+    counts = [len(x.pieces) for x in scanned]
+    places = np.repeat(np.array([x.shard.files[0].split for x in scanned], np.int8), counts)
     _require_text(files, places)
 
     is_latest = rules.version() == rules.LATEST
     if not is_latest:
-        places, is_parted = _placed_as_before(config, every_document(), places)
+        places, is_parted = _placed_as_before(config, _every_document(scanned), places)
     elif VALIDATION in places:
         is_parted = False
     else:
         places, is_parted = _with_validation(spool, places, config.hold_out_every)
 
-    parted, count = None, len(places)
+    parted = None
     if is_parted:  # the longest document becomes two more, its start and its end
-        parted = int(np.where(places == TRAIN, spool.sizes, -1).argmax())
-        file = int(np.cumsum(counts).searchsorted(parted, "right"))
-        parts = _parts(read, files[file][0], parted - sum(counts[:file]), config.hold_out_every)
-        spool.add(_scan(part for _, part in parts()))
-        places[parted] = NOWHERE
+        document = int(np.where(places == TRAIN, spool.sizes, -1).argmax())
+        shard = int(np.cumsum(counts).searchsorted(document, "right"))
+        number = document - sum(counts[:shard])
+        parted = Parted(document, shard, number, _edge(scanned[shard], number, config.hold_out_every))
+        two = shards.scan_in_two(scanned[shard].shard, number, parted.edge, workers)
+        spool = Spool([*spool.shards, two], workers)
+        places[document] = NOWHERE
         places = np.append(places, [TRAIN, VALIDATION])
 
     if is_latest:
         places = _separated(spool, places)
-    if is_parted:
-        require(
-            NOWHERE not in places[count:],
-            f"the end of {files[file][0]} cannot be held out: it repeats what comes before, in a fifth of its "
-            "passages or more. Remove the repeats, or set data.validation_path to other text",
+    if parted and NOWHERE in places[-2:]:
+        raise UserError(
+            f"the end of {scanned[parted.shard].shard.file_of(parted.number)} cannot be held out: it repeats what "
+            "comes before, in a fifth of its passages or more. Remove the repeats, or set data.validation_path to "
+            "other text"
         )
     splits.require_both(places, config.path)
-
-    def documents() -> Labelled:
-        for number, (place, document) in enumerate(zip(places[:count], every_document(), strict=True)):
-            if number == parted:
-                yield from parts()
-            elif place != NOWHERE:
-                yield splits.NAMES[place], document
-
-    present = [split for split in (VALIDATION, TEST) if split in places]
-    held = {splits.NAMES[split]: spool.gather(places == split) for split in present}
-    return Divided(documents, {"train": spool.summarise(places == TRAIN), **held})
+    return Divided(scanned, spool, places, parted)
 
 
 def _with_validation(spool: Spool, places: np.ndarray, every: int) -> tuple[np.ndarray, bool]:
@@ -145,7 +169,7 @@ def _placed_as_before(
     config: DataConfig, documents: Iterable[corpus.Document], places: np.ndarray
 ) -> tuple[np.ndarray, bool]:
     """As `_with_validation` and `_separated`, for a run of earlier `rules`, which compared only summaries."""
-    summary, sizes = fingerprints.collect(_scan(documents), summary=True)
+    summary, sizes = fingerprints.collect(content.scan_pieces(documents), summary=True)
     places, turn = places.copy(), functools.partial(splits.turns, every=config.hold_out_every)
     ours = (places == TRAIN) & (VALIDATION not in places)
     places[ours] = turn(np.arange(ours.sum()))
@@ -159,32 +183,21 @@ def _placed_as_before(
     return places, True
 
 
-def _parts(read: Read, path: epath.Path, number: int, every: int) -> Callable[[], Labelled]:
-    """What reads that document of a file in two parts. Its last nth is for validation, but not half a tree."""
-
-    def pieces() -> Iterator[tuple[int, corpus.Piece]]:  # each beside the characters, or ids, that precede it
-        start = 0
-        for piece in next(itertools.islice(read(path), number, None)):
-            yield start, piece
-            start += len(piece)
-
-    length = sum(len(piece) for _, piece in pieces())
-    cut = length - min(length // every, _LONGEST if rules.version() == rules.LATEST else length)
-    trees = (start for start, x in pieces() if start + len(x) > cut and isinstance(x, corpus.Parsed))
-    edge = next(trees, cut)
+def _edge(scanned: Scanned, document: int, every: int) -> int:
+    """Where to part a shard's document. Its last nth is for validation, but not half a tree."""
+    _, lengths = scanned.lengths_of(document)
+    ends = np.cumsum(lengths)
+    length = int(ends[-1])
+    edge = length - min(length // every, _LONGEST if rules.version() == rules.LATEST else length)
+    path = scanned.shard.file_of(document)
+    if conllu.is_named(path) and edge < length:
+        edge = int(np.append(0, ends)[ends.searchsorted(edge, "right")])
     require(edge, f"{path} has too few sentences to hold any out")
+    return edge
 
-    def parts() -> Labelled:
-        yield "train", (piece_before(x, edge - start) for start, x in pieces() if start < edge)
-        yield "validation", (piece_after(x, edge - start) for start, x in pieces() if start + len(x) > edge)
 
-    def piece_before(piece: corpus.Piece, place: int) -> corpus.Piece:
-        return piece if len(piece) <= place else piece[:place]  # a slice would lose a sentence's tree
-
-    def piece_after(piece: corpus.Piece, place: int) -> corpus.Piece:
-        return piece if place <= 0 else piece[place:]
-
-    return parts
+def _every_document(scanned: Sequence[Scanned]) -> Iterator[corpus.Document]:
+    return (document for x in scanned for document in x.shard.documents())
 
 
 def _require_text(files: Files, places: np.ndarray) -> None:
@@ -194,14 +207,3 @@ def _require_text(files: Files, places: np.ndarray) -> None:
             split in places,
             f"the corpus is empty: there is no text in {first}{' or beside it' * bool(others)}",
         )
-
-
-def _scan(documents: Iterable[corpus.Document]) -> Iterator[Batch]:
-    """Ids are known by their text, so that they match a copy of it in any form."""
-    return content.scan_texts(map(str, document) for document in documents)
-
-
-def _scratch_folder(config: DataConfig) -> Path:
-    """On the disk that has room for the prepared set."""
-    is_local = config.cache_dir is not None and storage.is_local(config.cache_dir)
-    return Path(storage.path(config.cache_dir or "")) if is_local else storage.cache()

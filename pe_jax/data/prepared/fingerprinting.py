@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from etils import epath
 
-from pe_jax.data.prepared import content
+from pe_jax import drafts
+from pe_jax.data.prepared import content, spool
 from pe_jax.data.prepared.fingerprints import Fingerprints, Hashes
-from pe_jax.data.prepared.spool import Spool
+from pe_jax.data.prepared.workers import Workers
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 
 _BLOCK = 1 << 23  # bytes of hashes that are read at once
@@ -28,6 +29,13 @@ def save(folder: Path, fingerprints: Mapping[str, Fingerprints]) -> list[str]:
     return names
 
 
+def save_of_tokens(
+    folder: Path, splits: Mapping[str, Iterable[Tokens]], kind: str, tokenizer: Tokenizer
+) -> None:
+    with drafts.folder(folder) as scratch:
+        save(folder, of_tokens(splits, kind, tokenizer, epath.Path(scratch)))
+
+
 def load(folder: Path, split: str) -> Fingerprints | None:
     """The fingerprints that `save` wrote for a split, if it wrote any."""
     path, hashes = folder / f"{split}.prints", folder / f"{split}.hashes"
@@ -44,15 +52,23 @@ def load(folder: Path, split: str) -> Fingerprints | None:
 
 
 def of_tokens(
-    splits: Mapping[str, Iterable[Tokens]], kind: str, tokenizer: Tokenizer, scratch: Path
+    splits: Mapping[str, Iterable[Tokens]], kind: str, tokenizer: Tokenizer, scratch: epath.Path
 ) -> dict[str, Fingerprints]:
-    """The fingerprints of each split's records, in a set of this kind. Made-up problems have none."""
+    """The fingerprints of each split's records, in a set of this kind. Made-up problems have none.
+
+    Many fingerprints stay in the folder `scratch`, which must be kept until they are saved.
+    """
     if kind in content.STREAMED:
-        spool = Spool(scratch)
-        counts = [spool.add(content.scan_records(kind, records, tokenizer)) for records in splits.values()]
-        owners = np.repeat(list(splits), counts)
+        shards = [
+            spool.Shard.of(
+                scratch, spool.write(scratch, name, content.scan_records(kind, records, tokenizer))
+            )
+            for name, records in splits.items()
+        ]
+        spools = {name: spool.Spool([x], Workers(scratch)) for name, x in zip(splits, shards, strict=True)}
         return {
-            name: (spool.summarise if name == "train" else spool.gather)(owners == name) for name in splits
+            name: (x.summarise if name == "train" else x.gather)(np.ones(len(x.sizes), bool))
+            for name, x in spools.items()
         }
 
     # The splits are read together, since a text of one may be a phrase in another's.

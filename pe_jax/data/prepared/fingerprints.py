@@ -76,7 +76,10 @@ class Fingerprints:
 
     @classmethod
     def read(cls, path: epath.Path) -> "Fingerprints":
-        content = path.read_bytes()
+        return cls.from_bytes(path.read_bytes(), path)
+
+    @classmethod
+    def from_bytes(cls, content: bytes, path: epath.Path) -> "Fingerprints":
         require(len(content) >= 16 and (len(content) - 16) % ENTRY.itemsize == 0, f"{path} is cut short")
         count, ceiling = np.frombuffer(content, "<u8", 2).tolist()
         return cls(np.frombuffer(content, ENTRY, offset=16), count, ceiling)
@@ -149,15 +152,12 @@ class Index:
 
     def __init__(self, entries: np.ndarray, count: int) -> None:
         self._entries, self._count = entries, count
-        self._hashes, self._places = np.unique(entries["hash"], return_inverse=True)
-        self._is_marked = np.zeros(len(self._hashes), bool)
-
-    def has(self, hashes: Hashes) -> Bool[np.ndarray, "hashes"]:
-        return _find(hashes, self._hashes)[1]
+        self.hashes, self._places = np.unique(entries["hash"], return_inverse=True)
+        self._is_marked = np.zeros(len(self.hashes), bool)
 
     def mark(self, hashes: Hashes) -> None:
         """Notes that training has these hashes."""
-        places, is_found = _find(hashes, self._hashes)
+        places, is_found = _find(hashes, self.hashes)
         self._is_marked[places[is_found]] = True
 
     def seen(self, share: float = SEEN) -> Mask:
@@ -240,6 +240,11 @@ def weights(entries: np.ndarray, passages: np.ndarray) -> Float[np.ndarray, "ent
     """The share of its document that each entry stands for, given how many passages each document has."""
     passage_weights = 1 / np.maximum(passages[entries["document"]], _FEWEST)
     return np.where(entries["kind"] == PASSAGE, passage_weights, entries["kind"] == NAME)
+
+
+def is_among(hashes: Hashes, known: Hashes) -> Bool[np.ndarray, "hashes"]:
+    """Whether each hash is one of the sorted `known` ones."""
+    return _find(hashes, known)[1]
 
 
 def reaches(shares: np.ndarray, share: float) -> Mask:

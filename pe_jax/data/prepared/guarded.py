@@ -41,7 +41,7 @@ class File:
         first, skipped = divmod(self._header + start * self.dtype.itemsize, BLOCK)
         blocks = -(-(skipped + (stop - start) * self.dtype.itemsize) // BLOCK)
         content = self._read(first, blocks)
-        if _checksums(content) != self.checksums[first : first + blocks].tolist():
+        if checksums_of(content) != self.checksums[first : first + blocks].tolist():
             raise RunError(
                 f"{self.path} has changed while it was being read. Checkpoints are kept: put the file back as it "
                 "was, and run again to resume"
@@ -57,7 +57,7 @@ class File:
         digest, checksums = hashlib.sha256(), [np.empty(0, "<u4")]
         for first in range(0, self.blocks, 1024):
             digest.update(content := self._read(first, 1024))
-            checksums.append(np.array(_checksums(content), "<u4"))
+            checksums.append(np.array(checksums_of(content), "<u4"))
         self.checksums = np.concatenate(checksums)
         return digest.hexdigest()
 
@@ -69,6 +69,6 @@ class File:
         )
 
 
-def _checksums(content: bytes) -> list[int]:
+def checksums_of(content: bytes | memoryview) -> list[int]:
     view = memoryview(content)
     return [zlib.crc32(view[start : start + BLOCK]) for start in range(0, len(content), BLOCK)]

@@ -15,7 +15,7 @@ from pe_jax import storage
 from pe_jax.data import prepare, tokenizers
 from pe_jax.data.config import DataConfig
 from pe_jax.data.prepare import Corpus
-from pe_jax.data.prepared import cache, views
+from pe_jax.data.prepared import cache, views, workers
 from pe_jax.data.prepared.dataset import Dataset, Split
 from pe_jax.data.prepared.fingerprints import Fingerprints
 from pe_jax.data.tokenizers import SentencePiece, Tokenizer
@@ -159,7 +159,9 @@ def _tokenizer(config: DataConfig, ready: Mapping[str, Dataset], raw: Sequence[C
     folder = cache.place(
         config.cache_dir, [file for corpus in raw for file, _ in corpus.files], (size, recipe)
     )
-    if not (folder / SentencePiece.filename).exists():
-        texts = [text for corpus in raw for text in corpus.sample(1 / len(raw))]
-        SentencePiece.train(texts, size).save(folder)
+    is_learned = (folder / SentencePiece.filename).exists
+    with workers.making(folder, is_learned) as is_needed:
+        if is_needed:
+            texts = [text for corpus in raw for text in corpus.sample(1 / len(raw))]
+            workers.once(lambda: SentencePiece.train(texts, size).save(folder), is_learned)
     return tokenizers.stored(folder)

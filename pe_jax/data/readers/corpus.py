@@ -12,7 +12,8 @@ from etils import epath
 
 from pe_jax import storage
 from pe_jax.data import rules, text
-from pe_jax.data.readers import conllu, layouts, rows, tokenised
+from pe_jax.data.readers import conllu, layouts, rows, split_names, tokenised
+from pe_jax.data.readers.spans import Span
 from pe_jax.data.tokenizers import Tokenizer
 from pe_jax.errors import UserError, require
 
@@ -33,7 +34,8 @@ _CARD = re.compile(
 )
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "pydoc_data", "encodings"}
 _MOST_BLANK = 1 << 10  # pieces
-_PIECE = re.compile(r"(?s).{1,65536}[^\n]{0,65536}\n?")
+_SHORTEST_PIECE = 65536  # characters, in any but a document's last
+_PIECE = re.compile(rf"(?s).{{1,{_SHORTEST_PIECE}}}[^\n]{{0,{_SHORTEST_PIECE}}}\n?")
 
 
 class Parsed(str):
@@ -99,6 +101,25 @@ def documents(
                 break
 
 
+def has_spans(path: epath.Path) -> bool:
+    """Whether a file can be read from its middle, as uncompressed ids, JSON Lines and Parquet can."""
+    is_plain = path.suffix.lower() not in text.COMPRESSIONS
+    return is_plain and (tokenised.is_flat(path) or (rows.has_fields(path) and rows.has_spans(path)))
+
+
+def of_span(
+    path: epath.Path,
+    span: Span,
+    field: str,
+    tokenizer: Callable[[epath.Path], Tokenizer],
+    one_split: split_names.OneSplit | None = None,
+) -> Iterator[Document]:
+    """As `documents`, for a span of a file that `has_spans`. `one_split` is shown each record."""
+    if tokenised.is_flat(path):
+        return tokenised.of_file(path, tokenizer(path), span)
+    return _records(path, field, tokenizer, span, one_split)
+
+
 def _treebank(path: epath.Path) -> Iterator[Document]:
     def pieces() -> Iterator[tuple[int, Parsed]]:
         number = 0
@@ -112,10 +133,14 @@ def _treebank(path: epath.Path) -> Iterator[Document]:
 
 
 def _records(
-    path: epath.Path, field: str, tokenizer: Callable[[epath.Path], Tokenizer]
+    path: epath.Path,
+    field: str,
+    tokenizer: Callable[[epath.Path], Tokenizer],
+    span: Span | None = None,
+    one_split: split_names.OneSplit | None = None,
 ) -> Iterator[Document]:
     names = [field, *[_IDS] * (field == TEXT_FIELD)]
-    for where, record in rows.read(path, [*names, *tokenised.FIELDS]):
+    for where, record in rows.read(path, [*names, *tokenised.FIELDS], span, one_split):
         content = record[name := rows.field(record, names, where, "data.text_field")]
         if tokenised.is_ids(content):
             tokenised.require_every_target(content, record, where)
@@ -128,7 +153,7 @@ def _records(
             f"{where}: {name!r} must be text or a list of token ids, not {content!r:.40}",
         )
         if content.strip():
-            yield _PIECE.findall(content)
+            yield _PIECE.findall(content) if len(content) > _SHORTEST_PIECE else [content]
 
 
 def _is_megatron(prefix: str) -> bool:

@@ -1,6 +1,7 @@
 """Where a file has its token ids: bare, after llm.c's or NumPy's header, or as Megatron's index says."""
 
 import codecs
+import functools
 import io
 import re
 import struct
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
+from pe_jax import storage
 from pe_jax.data import rules, text
 from pe_jax.errors import UserError, require
 
@@ -54,7 +56,7 @@ def of(path: epath.Path, vocab_size: int) -> Layout:
     with text.opened(path, sniff=False) as file:
         head = file.read(_HEAD)
     if index := index_of(path):
-        return _of_megatron(index)
+        return _of_megatron(index, storage.stamp(index))
     magic, _, count = np.frombuffer(head[:12].ljust(12, b"\0"), "<i4").tolist()
     if magic in _LLM_C_DTYPES:
         return Layout(_LLM_C_DTYPES[magic], _LLM_C_HEADER, count)
@@ -108,7 +110,8 @@ def _of_numpy(path: epath.Path, head: bytes) -> Layout:
     return Layout(dtype.str, stream.tell(), int(np.prod(shape)), ends)
 
 
-def _of_megatron(index: epath.Path) -> Layout:
+@functools.lru_cache(maxsize=1)  # for the many spans of one file
+def _of_megatron(index: epath.Path, stamp: tuple) -> Layout:
     """The index has each sequence's length and place in bytes, and the sequences at which documents start."""
     with text.opened(index, sniff=False) as file:
         content = file.read()

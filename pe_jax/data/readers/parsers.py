@@ -13,7 +13,6 @@ from etils import epath
 
 from pe_jax import storage
 from pe_jax.data import text
-from pe_jax.data.prepared import cache
 from pe_jax.data.readers import conllu, corpus, records
 from pe_jax.digests import sha256
 from pe_jax.errors import UserError, optional, require
@@ -144,7 +143,7 @@ def find(name: str) -> Parser:
         return _spacy(name, models[0])
     files = [path for path in corpus.files(name, "parser") if conllu.is_named(path)]
     require(files, f"the parser {name} holds neither a spaCy model nor a .conllu file")
-    return _lookup(name, tuple(files), tuple(map(cache.stamp, files)))
+    return _lookup(name, tuple(files), tuple(map(storage.stamp, files)))
 
 
 def can_run_code(name: str | None) -> bool:

@@ -119,6 +119,11 @@ class OneSplit:
     def __init__(self) -> None:
         self._first: str | None = None
 
+    @property
+    def split(self) -> int:
+        """The one that the rows so far have named, if any has."""
+        return NOWHERE if self._first is None else named(self._first)
+
     def check(self, row: Any, where: str) -> None:
         name = row.get(FIELD) if isinstance(row, dict) else None
         if not isinstance(name, str) or name == self._first or rules.version() < rules.LATEST:

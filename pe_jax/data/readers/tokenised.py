@@ -12,6 +12,7 @@ from etils import epath
 from pe_jax import storage
 from pe_jax.data import rules, text
 from pe_jax.data.readers import layouts, split_names
+from pe_jax.data.readers.spans import Span
 from pe_jax.data.tokenizers import Tokenizer, Tokens
 from pe_jax.errors import UserError, require
 
@@ -73,9 +74,13 @@ def indexes(files: Sequence[epath.Path]) -> list[epath.Path]:
     return [index for path in files if (index := layouts.index_of(path))]
 
 
-def of_file(path: epath.Path, tokenizer: Tokenizer) -> Iterator[Iterator[Ids]]:
-    """The documents of a flat file."""
-    numbered = itertools.groupby(_pieces(path, tokenizer), lambda pair: pair[0])
+def of_file(path: epath.Path, tokenizer: Tokenizer, span: Span | None = None) -> Iterator[Iterator[Ids]]:
+    """The documents of a flat file, or those that start in a span of an uncompressed one."""
+    layout = layouts.of(path, tokenizer.vocab_size)
+    pieces = (
+        _pieces(path, layout, tokenizer) if span is None else _pieces_of_span(path, layout, tokenizer, span)
+    )
+    numbered = itertools.groupby(pieces, lambda pair: pair[0])
     return ((piece for _, piece in document) for _, document in numbered)
 
 
@@ -125,12 +130,28 @@ def _kept(record: Mapping[str, Any], length: int, where: str) -> np.ndarray | sl
     return kept
 
 
-def _pieces(path: epath.Path, tokenizer: Tokenizer) -> Iterator[tuple[int, Ids]]:
-    """Each beside the number of its document."""
-    layout = layouts.of(path, tokenizer.vocab_size)
+def _pieces_of_span(
+    path: epath.Path, layout: layouts.Layout, tokenizer: Tokenizer, span: Span
+) -> Iterator[tuple[int, Ids]]:
+    """Reading starts one id early. The document that this id is in, or ends, is an earlier span's."""
+    width = np.dtype(layout.dtype).itemsize
+    start, stop = (max(place - layout.header, 0) // width for place in (span.start, span.stop))
+    current = None  # the last document that started in the span
+    for number, piece in _pieces(path, layout, tokenizer, max(start - 1, 0)):
+        if number != current and piece.start >= stop:
+            return
+        if number or not start:
+            current = number
+            yield number, piece
+
+
+def _pieces(
+    path: epath.Path, layout: layouts.Layout, tokenizer: Tokenizer, skipped: int = 0
+) -> Iterator[tuple[int, Ids]]:
+    """Each beside the number of its document, after so many ids are skipped."""
     ends = np.empty(0, int) if layout.ends is None else layout.ends
-    number, waiting = 0, Ids(np.empty(0, np.uint16), tokenizer, path)
-    for block in _blocks(path, layout, tokenizer):
+    number, waiting = 0, Ids(np.empty(0, np.uint16), tokenizer, path, skipped)
+    for block in _blocks(path, layout, tokenizer, skipped):
         waiting = Ids(np.concatenate([waiting.tokens, block]), tokenizer, path, waiting.start)
         first, last = ends.searchsorted([waiting.start, waiting.start + len(waiting)], "right")
         # A cut is where a document stops, and where the next starts. A separator is in neither.
@@ -148,8 +169,8 @@ def _pieces(path: epath.Path, tokenizer: Tokenizer) -> Iterator[tuple[int, Ids]]
         yield number, waiting
 
 
-def _blocks(path: epath.Path, layout: layouts.Layout, tokenizer: Tokenizer) -> Iterator[Tokens]:
-    width, done = np.dtype(layout.dtype).itemsize, 0
+def _blocks(path: epath.Path, layout: layouts.Layout, tokenizer: Tokenizer, skipped: int) -> Iterator[Tokens]:
+    width, done = np.dtype(layout.dtype).itemsize, skipped
     require(
         width != 2 or tokenizer.vocab_size <= 2**16 or rules.version() < rules.LATEST,
         f"{path} has 16-bit ids, which cannot hold the tokenizer's {tokenizer.vocab_size:,} tokens. "
@@ -157,6 +178,8 @@ def _blocks(path: epath.Path, layout: layouts.Layout, tokenizer: Tokenizer) -> I
     )
     with text.opened(path, sniff=False) as file:
         file.read(layout.header)
+        if skipped:
+            file.seek(layout.header + skipped * width)
         while content := file.read(_BLOCK * width):
             require(len(content) % width == 0, f"{path} is cut short, or is not {8 * width}-bit token ids")
             _check(block := np.frombuffer(content, layout.dtype), tokenizer, str(path), done)
