@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from scipy import special
 
 import pe_jax as pe
@@ -50,6 +51,16 @@ def test_each_value_arrives_rotated_by_its_distance_in_packed_rows():
         expected = (weights[..., None] * rotated(values[None], -lags)).sum(1)
         np.testing.assert_allclose(out[0, 3:8, head], expected, atol=1e-5)
     assert not out[0, 8].any()
+
+
+def test_the_flax_layer_rotates_values_and_results_by_the_same_positions():
+    layer = pe.nnx.Attention(2, 8, encoding=parse(ROTATION), is_causal=True, rngs=nnx.Rngs(0))
+    x, segments = (
+        np.random.default_rng(0).standard_normal((1, 7, 8), np.float32),
+        np.int32([[1, 1, 1, 2, 2, 2, 2]]),
+    )
+    packed, alone = jax.jit(lambda: (layer(x, segment_ids=segments), layer(x[:, 3:])))()
+    np.testing.assert_allclose(packed[:, 3:], alone, atol=1e-5)
 
 
 def test_rotated_values_keep_cudnn(monkeypatch):

@@ -94,8 +94,10 @@ def write_inputs(folder, model):
     )
 
 
-@pytest.mark.peer
-@pytest.mark.parametrize("chosen", [mixed_models, pytest.param(other_models, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "chosen",
+    [pytest.param(mixed_models, marks=pytest.mark.peer), pytest.param(other_models, marks=pytest.mark.slow)],
+)
 def test_torch_gives_our_logits_whole_cached_padded_packed_and_far_out(tmp_path, monkeypatch, chosen):
     pytest.importorskip("transformers")
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))

@@ -96,7 +96,7 @@ class PublicModel:
         shard = _zeros(like.sharding.shard_shape(like.shape), like.dtype)
         for part in parts:
             if (place := self._places.get(part)) is not None:
-                target = np.atleast_1d(shard[*part.at, ...])
+                target = np.atleast_1d(shard[part.at[0], ...] if part.at else shard)
                 target = target.T if part.order < 0 else target
                 rows, *others = index[len(part.at) :][:: part.order] or [slice(None)]
                 for span, piece in self._tensors.pieces(place._replace(rows=place.rows[rows])):

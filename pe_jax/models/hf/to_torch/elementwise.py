@@ -46,8 +46,6 @@ def expression(program: Program, name: str, inputs: list[Value], params: dict[st
             return tensor(y if _is_zero(x) else x)
         case "neg":
             return f"-{tensor(x)}"
-        case "sub" if _is_zero(x):
-            return f"-{tensor(y)}"
         case "not":
             return f"~{tensor(x)}"
         case "div" if jnp.issubdtype(x.dtype, jnp.integer):

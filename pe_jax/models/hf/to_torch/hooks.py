@@ -93,6 +93,7 @@ class _Hooks:
         self.side: Any = {}
         self.kv_side: Any = {}
         self.carry: Any = None
+        self.is_additive = False
 
     def attributes(self) -> dict[str, Any]:
         """Those of `Hooks` in the modelling file that differ from its defaults."""
@@ -105,6 +106,7 @@ class _Hooks:
             "parameters": shapes(self.params),
             "input_parameters": shapes(self.input_params),
             "carry": carry and f"{{{', '.join(carry)}}}",
+            "is_additive": self.is_additive,
             "max_length": self.encoding.max_length,
             "overflows_float16": not self.encoding.fits_float16,
         }
@@ -152,8 +154,9 @@ class _Hooks:
             yield self._pairwise_method(params)
 
     def _pairwise_method(self, params: Flat) -> Method:
-        """`bias` if the hooks only add to the logits, which SDPA can do. Otherwise `score`."""
+        """Both `lag_bias` and `score`, as one method."""
         arguments = {
+            "logits": _floats(self.batch, self.config.heads, self.tokens, self.keys),
             "params": params,
             "side": jax.eval_shape(_by_head, self.side),
             "kv_side": {
@@ -163,10 +166,8 @@ class _Hooks:
             "positions": _ints(self.batch, self.tokens),
             "kv_positions": _ints(self.batch, self.keys),
         }
-        logits = _floats(self.batch, self.config.heads, self.tokens, self.keys)
-        if _only_adds_to_first_input(jax.make_jaxpr(self._score)(logits, *arguments.values()).jaxpr):
-            return "bias", lambda *rest: self._score(jnp.zeros(logits.shape), *rest), arguments
-        return "score", self._score, {"logits": logits, **arguments}
+        self.is_additive = _only_adds_to_first_input(jax.make_jaxpr(self._score)(*arguments.values()).jaxpr)
+        return "score", self._score, arguments
 
     def _input(self, params: Flat, x: Array, positions: Array) -> Array:
         return self.encoding.input(_nested(params, self.input_params), x, positions)
@@ -264,9 +265,9 @@ def _has_symbols(shape: tuple) -> bool:
     return any(map(jax.export.is_symbolic_dim, shape))
 
 
-def _floats(*shape: Any) -> jax.ShapeDtypeStruct:
+def _floats(*shape: Any) -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _ints(*shape: Any) -> jax.ShapeDtypeStruct:
+def _ints(*shape: Any) -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.int32)

@@ -1,7 +1,6 @@
 """JAX's gathers, scatters and dynamic slices, as indexing in torch. An index out of range behaves as in JAX."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from pe_jax.models.hf.to_torch.program import (
     Untranslatable,
     Value,
     number,
+    permuted,
     size,
     sizes,
     subscripted,
@@ -23,10 +23,6 @@ def span(start: Any, stop: Any, length: Any, step: int = 1) -> str:
     """A slice of an axis of this length."""
     bounds = f"{'' if start == 0 else size(start)}:{'' if stop == length else size(stop)}"
     return bounds if step == 1 else f"{bounds}:{step}"
-
-
-def permuted(x: str, order: Sequence[int]) -> str:
-    return x if list(order) == sorted(order) else f"{x}.permute{sizes(order)}"
 
 
 def arange(shape: Shape, axis: int) -> str:

@@ -41,12 +41,12 @@ class Hooks:
 
     `input` maps the embeddings. `value` and `prepare` read a layer's heads as [batch, tokens, heads, width], and
     all else has them as [batch, heads, tokens, width]. `prepare` gives side values for the queries and the keys, and
-    a carry for the next call. `query` and `key` map vectors. `bias` is added to the logits, or else `score` maps them.
-    `output` maps the results.
+    a carry for the next call. `query` and `key` map vectors. `score` maps the logits, and `output` the results.
     """
 
-    input = value = prepare = query = key = bias = score = output = None
+    input = value = prepare = query = key = score = output = None
     parameters = input_parameters = carry = {}  # the shape of each, and for a carry also its dtype
+    is_additive = False  # whether `score` only adds a bias, which SDPA can then take as its mask
     max_length = None
     overflows_float16 = False
 
@@ -61,7 +61,10 @@ def on(table, device):
 def in_float32(hook, *arguments):
     """Calls a hook, in float32 whatever the model's dtype."""
     arguments = [x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments]
-    with torch.autocast(arguments[-1].device.type, enabled=False):
+    device_type = arguments[-1].device.type
+    if not torch.is_autocast_enabled(device_type):
+        return hook(*arguments)
+    with torch.autocast(device_type, enabled=False):
         return hook(*arguments)
 
 
@@ -116,6 +119,7 @@ class LayerCache(DynamicLayer):
     def reset(self):
         self.keys = self.values = self.tokens = None
         self.side, self.carry, self.length, self.is_initialized = {}, {}, 0, False
+        self.is_plain = True  # the model keeps this up to date in its first layer's cache
 
     def extend(self, keys, values, tokens, side):
         """Adds the new tokens, and returns all that those may attend to."""
@@ -292,14 +296,13 @@ class Attention(nn.Module):
         (q, tokens, side), (k, v, kv_tokens, kv_side) = rows, columns
         hooks, count, total = self.hooks, q.shape[2], k.shape[2]
         attention = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
-        if hooks.score or self.config.attention_soft_cap:
+        if (hooks.score and not hooks.is_additive) or self.config.attention_soft_cap:
             attention = eager_attention
-        if attention is not eager_attention and count > 1 and q.shape[3] > self.head_dim:
+        is_eager = attention is eager_attention
+        if not is_eager and count > 1 and q.shape[3] > self.head_dim:
             v = functional.pad(v, (0, q.shape[3] - self.head_dim))  # SDPA's fused kernels take only one width
-        is_only_causal = (
-            is_plain and count in (1, total) and total <= (self.window or total) and not hooks.bias
-        )
-        if is_only_causal and attention is not eager_attention:
+        is_only_causal = is_plain and count in (1, total) and total <= (self.window or total)
+        if is_only_causal and not (is_eager or hooks.score):
             return attention(self, q, k, v, None, scaling=self.scaling)[0][..., : self.head_dim]
 
         results, before = [], total - count
@@ -308,27 +311,35 @@ class Attention(nn.Module):
             first = max(before + start - self.window + 1, 0) if self.window and is_plain else 0
             keys = slice(first, before + queries.stop)
             asking, asked = tokens.part(queries), kv_tokens.part(keys)
-            pairs = (
-                params,
-                {name: x[:, :, queries] for name, x in side.items()},
-                {name: x[:, :, keys] for name, x in kv_side.items()},
-                asking.positions,
-                asked.positions,
-            )
-            bias = in_float32(hooks.bias, *pairs) if hooks.bias else 0.0
-            mask = torch.where(self.visible(asking, asked), bias, -math.inf).to(q.dtype).contiguous()
-            options = (
-                {"score": lambda x, pairs=pairs: in_float32(hooks.score, x, *pairs)} if hooks.score else {}
-            )
+            mask, options = self.mask(asking, asked, is_plain), {}
+            if hooks.score:
+                sides = (
+                    {n: x[:, :, queries] for n, x in side.items()},
+                    {n: x[:, :, keys] for n, x in kv_side.items()},
+                )
+                score = functools.partial(self.score, params, *sides, asking.positions, asked.positions)
+                if is_eager:
+                    options["score"] = score
+                else:
+                    mask = score(mask.expand(-1, q.shape[1], -1, -1)).contiguous()
             vectors = q[:, :, queries], k[:, :, keys], v[:, :, keys]
-            results.append(attention(self, *vectors, mask, scaling=self.scaling, **options)[0])
+            results.append(attention(self, *vectors, mask.to(q.dtype), scaling=self.scaling, **options)[0])
         return torch.cat(results, 1)[..., : self.head_dim]
 
-    def visible(self, queries, keys):
-        """As [batch, 1, queries, keys]. Padding sees itself, so that no row is empty."""
+    def score(self, params, side, kv_side, positions, kv_positions, logits):
+        return in_float32(self.hooks.score, logits, params, side, kv_side, positions, kv_positions)
+
+    def mask(self, queries, keys, is_plain):
+        """0 where a query sees a key and else -inf, as [batch, 1, queries, keys]. Padding sees itself."""
+        (batch, count), total = queries.counts.shape, keys.counts.shape[1]
+        if is_plain and total <= (self.window or total):
+            hidden = torch.full((count, total), -math.inf, device=keys.counts.device)
+            return hidden.triu_(total - count + 1).expand(batch, 1, -1, -1)
         distances = queries.counts[:, None, :, None] - keys.counts[:, None, None]
         is_visible = (distances >= 0) & (queries.documents[:, None, :, None] == keys.documents[:, None, None])
-        return is_visible & (distances < self.window) if self.window else is_visible
+        return torch.where(
+            is_visible & (distances < self.window) if self.window else is_visible, 0.0, -math.inf
+        )
 
 
 class MLP(nn.Module):
@@ -463,17 +474,20 @@ class PeJaxForCausalLM(PreTrainedModel, GenerationMixin):
         return output.to_tuple() if return_dict is False else output
 
     def _locate(self, x, attention_mask, position_ids, cache):
-        """The new tokens, and whether each row is so far one document with no padding."""
+        """The new tokens, and whether each row is so far one document that counts from 0, with no padding."""
         batch, count, _ = x.shape
         before = 0 if cache is None else cache.length
-        zeros = torch.zeros(batch, 1, dtype=torch.int32, device=x.device)
-        last = (cache.tokens if before else Tokens(zeros, zeros, zeros)).last()
-        is_real = (
-            (zeros == 0).expand(batch, count) if attention_mask is None else attention_mask[:, -count:] != 0
-        )
-        tokens = locate(is_real, position_ids, last)
-        is_plain = (tokens.documents[:, -1] == 1) & (tokens.counts[:, -1] == before + count)
-        return tokens, bool(is_plain.all())
+        indices = torch.arange(before, before + count, dtype=torch.int32, device=x.device).expand(batch, -1)
+        ones = torch.ones_like(indices)
+        is_real = ones.bool() if attention_mask is None else attention_mask[:, -count:] != 0
+        is_plain = (cache is None or cache.is_plain) and (attention_mask is None or bool(is_real.all()))
+        is_plain = is_plain and (position_ids is None or bool((position_ids == indices).all()))
+        if cache is not None:
+            cache.is_plain = is_plain
+        if is_plain:
+            return Tokens(indices, ones, indices + 1), True
+        earlier = cache.tokens if before else Tokens(*[torch.zeros_like(ones)] * 3)
+        return locate(is_real, position_ids, earlier.last()), False
 
     def _layer_caches(self, cache):
         """Each layer's part of the cache. An empty `DynamicCache` is first given layers of this model's kind."""

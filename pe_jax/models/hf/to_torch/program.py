@@ -6,7 +6,7 @@ import collections
 import keyword
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ Shape = tuple[Any, ...]  # of integers and symbolic sizes
 
 _REFERENCE = re.compile(r"\$(\d+)")
 _VIEW = re.compile(r"[$\w]+(\['\w*'\])?(\[(:|None|0|, )+\])+")  # it costs nothing, so it needs no name
-_LONGEST_INLINED = 70  # characters
+_LONGEST_INLINED = 56  # characters
 _RESERVED = {"torch", "functional", "math", "device", "self", "on", *keyword.kwlist, *dir(builtins)}
 _DTYPES = (
     "bool",
@@ -116,7 +116,7 @@ class Program:
 
         def filled(expression: str) -> str:
             text = _REFERENCE.sub(lambda match: f"({written[int(match[1])]})", expression)
-            return ast.unparse(_JoinSubscripts().visit(ast.parse(text)))  # without needless parentheses
+            return ast.unparse(_JoinViews().visit(ast.parse(text)))  # without needless parentheses
 
         for index in sorted(users):
             label = self._labels[index]
@@ -170,6 +170,15 @@ def subscripted(x: str, subscripts: Iterable[str]) -> str:
     return f"{x}[{', '.join(subscripts)}]" if subscripts else x
 
 
+def permuted(x: str, order: Sequence[int]) -> str:
+    return x if list(order) == sorted(order) else f"{x}.permute{sizes(order)}"
+
+
+def shape_of(variable: Any) -> Shape:
+    """Of a variable of a jaxpr."""
+    return variable.aval.shape
+
+
 def dtype_of(dtype: Any) -> str:
     if str(dtype) not in _DTYPES:
         raise Untranslatable(f"the dtype {dtype}")
@@ -188,8 +197,17 @@ def _name(text: str, label: str | None) -> str:
     return label or getattr(getattr(expression, "func", None), "attr", "term")
 
 
-class _JoinSubscripts(ast.NodeTransformer):
+class _JoinViews(ast.NodeTransformer):
     """Writes x[:, None][:, 0, None] as x[:, None]. Mapping a hook over the heads leaves many such chains."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """Likewise, two permutations are one."""
+        self.generic_visit(node)
+        twice = re.fullmatch(r"(.*)\.permute\(([\d, ]+)\)\.permute\(([\d, ]+)\)", ast.unparse(node))
+        if twice is None:
+            return node
+        first, second = (ast.literal_eval(order) for order in twice.group(2, 3))
+        return ast.parse(permuted(twice[1], [first[axis] for axis in second]), mode="eval").body
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)

@@ -4,7 +4,6 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from jax.extend import core
 
 from pe_jax.models.hf.to_torch import indexing
@@ -13,6 +12,8 @@ from pe_jax.models.hf.to_torch.program import (
     Untranslatable,
     Value,
     dtype_of,
+    permuted,
+    shape_of,
     size,
     sizes,
     subscripted,
@@ -31,7 +32,7 @@ _SCANS = {
 def expressions(program: Program, equation: core.JaxprEqn, inputs: list[Value]) -> list[str]:
     """Each result of the equation in torch, in its whole shape."""
     name, params = equation.primitive.name, equation.params
-    shapes = [np.shape(variable.aval) for variable in equation.invars]
+    shapes = [shape_of(variable) for variable in equation.invars]
     tensors = [program.tensor(value, shape) for value, shape in zip(inputs, shapes, strict=True)]
     match name:
         case "split":
@@ -64,7 +65,7 @@ def _expression(
         case "reshape" if params["dimensions"] is None:
             return _reshape(x, shapes[0], result.shape)
         case "reshape":
-            return f"{indexing.permuted(x, params['dimensions'])}.reshape({sizes(result.shape)})"
+            return f"{permuted(x, params['dimensions'])}.reshape({sizes(result.shape)})"
         case "slice":
             steps = params["strides"] or [1] * len(shapes[0])
             spans = map(indexing.span, params["start_indices"], params["limit_indices"], shapes[0], steps)

@@ -4,14 +4,22 @@ import linecache
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from pe_jax.models.hf.to_torch import elementwise, indexing, structural
-from pe_jax.models.hf.to_torch.program import Program, Untranslatable, Value, dtype_of, subscripted
+from pe_jax.models.hf.to_torch import elementwise, structural
+from pe_jax.models.hf.to_torch.program import (
+    Program,
+    Untranslatable,
+    Value,
+    dtype_of,
+    permuted,
+    shape_of,
+    subscripted,
+)
 
 _CALLS = "jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"
 _IDENTITIES = "copy", "name", "optimization_barrier", "sharding_constraint"
@@ -65,7 +73,7 @@ def _run(program: Program, closed: Any, inputs: list[Value], is_outermost: bool 
 
     def read(variable: Any) -> Value:
         if isinstance(variable, core.Literal):
-            return Value.known(np.asarray(variable.val, variable.aval.dtype))
+            return Value.known(np.asarray(variable.val, cast(Any, variable.aval).dtype))
         return values[variable]
 
     for equation in _needed(jaxpr):
@@ -128,7 +136,7 @@ def _apply(program: Program, equation: core.JaxprEqn, inputs: list[Value]) -> li
 def _evaluated(equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
     """The results of an equation whose inputs are all constants."""
     arrays = [
-        x.constant if x.shape == (shape := np.shape(variable.aval)) else np.broadcast_to(x.constant, shape)
+        x.constant if x.shape == (shape := shape_of(variable)) else np.broadcast_to(x.constant, shape)
         for x, variable in zip(inputs, equation.invars, strict=True)
     ]
     if any(core.jaxprs_in_params(equation.params)):
@@ -144,9 +152,7 @@ def _with_axes_moved(program: Program, x: Value, params: dict[str, Any], rank: i
         order = params["permutation"]
         if x.constant is not None:
             return Value.known(x.constant.transpose(order))
-        return Value(
-            tuple(x.shape[axis] for axis in order), x.dtype, program.add(indexing.permuted(x.code, order))
-        )
+        return Value(tuple(x.shape[axis] for axis in order), x.dtype, program.add(permuted(x.code, order)))
     kept = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
     shape = tuple(kept.get(axis, 1) for axis in range(rank))
     if x.constant is not None:
@@ -167,7 +173,7 @@ def _is_compound(call: core.JaxprEqn) -> bool:
 
 
 def _is_symbolic(equation: core.JaxprEqn) -> bool:
-    shapes = [np.shape(variable.aval) for variable in (*equation.invars, *equation.outvars)]
+    shapes = [shape_of(variable) for variable in (*equation.invars, *equation.outvars)]
     return any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape)
 
 
