@@ -14,6 +14,11 @@ def is_run(folder: epath.Path) -> bool:
     return folder.is_dir() and (folder / MANIFEST).exists()
 
 
+def has_progress(folder: epath.Path) -> bool:
+    """Whether a run has a checkpoint or a result."""
+    return bool(saved_steps(folder / CHECKPOINTS) or storage.children(folder / RESULTS))
+
+
 def saved_steps(checkpoints: epath.Path) -> list[int]:
     """The steps that have a finished checkpoint in this folder, oldest first. Nothing is changed."""
     return sorted(int(path.name) for path in storage.children(checkpoints) if is_finished_checkpoint(path))

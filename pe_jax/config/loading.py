@@ -80,10 +80,12 @@ def experiment(source: str | None, overrides: dict[str, Any], *, resuming: bool 
         steps = {label: run.train.steps for label, run in runs.items()}
         folders = [names.default_folder(name, overrides, steps)] * len(runs)
     for folder, (label, run) in zip(folders, runs.items(), strict=True):
-        run = dataclasses.replace(run, run_dir=str(folder / label))
+        is_chosen = "run_dir" in settings and not label  # the user has named this very folder
+        home = reuse.home_of(run, folder, label, _stored) if resuming and not is_chosen else folder / label
+        run = dataclasses.replace(run, run_dir=str(home))
         is_unset = isinstance(sweep.points[label].get(_WARMUP, _Warmup()), _Warmup)
-        if resuming and is_unset and names.is_run(folder / label):
-            run = _with_warmup(run, _stored(folder / label).train.warmup_steps)
+        if resuming and is_unset and names.is_run(home):
+            run = _with_warmup(run, _stored(home).train.warmup_steps)
         runs[label] = run
     if resuming and len(set(folders)) == 1:
         runs = reuse.placed(runs, sweep, folders[0], _stored)

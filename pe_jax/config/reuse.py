@@ -1,4 +1,4 @@
-"""Finds the runs of a sweep that are stored under other names, as they are once it gains a key or an arm."""
+"""Finds the runs of a sweep that are stored under other names, as they are once it gains a key or its code changes."""
 
 import dataclasses
 import logging
@@ -7,8 +7,8 @@ from typing import Any
 
 from etils import epath
 
-from pe_jax import storage
-from pe_jax.config import names
+from pe_jax import run_layout, storage
+from pe_jax.config import identity, names
 from pe_jax.config.sections import Config, TrainConfig, flatten, is_free_on_resume
 from pe_jax.config.sweeps import Settings, Sweep
 from pe_jax.data.tokenizers import SentencePiece
@@ -23,6 +23,23 @@ RATE = "train.learning_rate"
 _TELLING = "train.steps", "train.tokens", "data.path", "data.validation_path", "data.tokenizer"
 _PATHS = *names.PATH_KEYS, "data.tokenizer"
 _LEFT_TO_THE_DATA = "data.vocab_size", "data.parser", "task.classes"  # when they are empty
+
+
+def home_of(
+    config: Config, folder: epath.Path, label: str, read: Callable[[epath.Path], Config]
+) -> epath.Path:
+    """The folder of the run that has this label. If that holds a run of other code, the label gains a digest."""
+    home = folder / label
+    if not ((config.code_files or config.objects) and names.is_run(home) and run_layout.has_progress(home)):
+        return home
+    old = read(home)
+    has_same_names = (old.model.encoding, old.task.name) == (config.model.encoding, config.task.name)
+    if not has_same_names or _has_same_code(old, home, config):
+        return home
+    digest = identity.Code.current(config).digest()[:6]
+    beside = folder / ",".join(filter(None, [label, f"code={digest}"]))
+    log.info("%s was trained with other code, so this run is %s.", home, beside)
+    return beside
 
 
 def placed(
@@ -99,8 +116,15 @@ def _is_same(old: Config, path: epath.Path, new: Config, varied: Collection[str]
         matters = not is_loose or key in _TELLING or key in varied or key.rpartition(".")[2] in named
         if matters and stored.get(key) not in (value, _absolute(value) if key in _PATHS else value):
             return False
+    if (new.code_files or new.objects) and not _has_same_code(old, path, new):
+        return False
     is_learned = new.data.vocab_size is None and (path / SentencePiece.filename).exists()
     return not is_learned or new.task.name not in TASKS or old.data.vocab_size == new.make_task().vocab_size
+
+
+def _has_same_code(old: Config, path: epath.Path, new: Config) -> bool:
+    digests = storage.read_manifest(path / run_layout.MANIFEST, run_layout.ADAPTED).get("modules")
+    return identity.is_same(new, identity.Code.stored(old, path, digests), digests)
 
 
 def _absolute(value: Any) -> Any:

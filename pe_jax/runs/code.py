@@ -1,18 +1,20 @@
 """The files of a user's own encodings and task, and the modules of theirs that those import.
 
-A run keeps a copy of each, and knows it by its content.
+A run keeps a copy of each. `config.identity` says which edits make them other code.
 """
 
 import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from etils import epath
 
-from pe_jax import objects, storage, user_modules
+from pe_jax import storage, user_modules
+from pe_jax.config import identity
+from pe_jax.config.identity import DIGITS, KEYS, MODULES, modules_of
 from pe_jax.config.sections import Config
 from pe_jax.digests import sha256
 from pe_jax.encodings import parse
@@ -20,46 +22,37 @@ from pe_jax.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
-KEYS = ("model.encoding", "task.name")  # that may name a file
 
-_MODULES = "code/modules"
-_DIGITS = 12  # of a file's digest
+class OtherModules(UserError):
+    """A module that a run's code uses has been edited since its training."""
 
 
 class Stored:
     """The code that a run was trained with. Opening it imports nothing.
 
     Args:
-        modules: What `store_modules` gave, or None for a run that has no record of them.
+        digests: What `store_modules` gave, or None for a run that has no record of its modules.
+        named: The files that the user has named. They stand in for the run's copies while they are the same code.
     """
 
-    def __init__(self, config: Config, folder: epath.Path, modules: Mapping[str, str] | None) -> None:
-        self._folder, self._modules = folder, modules
-        self._config, self._copies = config, _copies(config, folder)
-        self._contents = {file: copy.read_bytes() for file, copy in self._copies.items() if copy.exists()}
+    def __init__(
+        self,
+        config: Config,
+        folder: epath.Path,
+        digests: Mapping[str, str] | None,
+        named: Collection[str] = (),
+    ) -> None:
+        self._config, self._folder, self._digests, self._named = config, folder, digests, named
+        self._copies = identity.copies(config, folder)
+        self._code = identity.Code.stored(config, folder, digests)
 
     def by_content(self) -> dict[str, str]:
-        """`model.encoding` and `task.name`, with each file as its name and a digest of its content and its imports."""
-        imports = repr(sorted(self._modules.items())).encode() if self._modules else b""
-        names = {
-            file: f"{Path(file).name}@{sha256(code + imports, _DIGITS)}"
-            for file, code in self._contents.items()
-        }
-        values = _renamed(self._config, names)
-        if not imports:
-            return values
-        return {
-            key: objects.NAME.sub(rf"\g<0>@{sha256(imports, _DIGITS)}", value)
-            for key, value in values.items()
-        }
+        """`model.encoding` and `task.name`, with each file as its name and a digest of what its class uses."""
+        return self._code.names()
 
     def config(self) -> Config:
         """The config, which names the run's copy of each file that has since been edited, moved or deleted."""
-        places = {
-            file: str(self._importable(file))
-            for file, content in self._contents.items()
-            if not Path(file).is_file() or parse.source(file) != content
-        }
+        places = {file: str(self._importable(file)) for file in self._code.files if not self._will_do(file)}
         return _with(self._config, _renamed(self._config, places))
 
     def named_in(self, config: Config) -> Config:
@@ -69,63 +62,69 @@ class Stored:
     def require_whole(self) -> None:
         for file, copy in self._copies.items():
             require(
-                file in self._contents,
+                file in self._code.files,
                 f"{copy} is missing, so the run's code is not known. If {file} is that code, copy it there",
             )
 
     def require_same_modules(self) -> None:
-        """Imports the run's files, and raises unless the modules that they import are those of its training."""
+        """Imports the run's files, and raises unless what they use of their modules is as it was in training."""
         config = self.config()
         try:
             modules = modules_of(config)
         except Exception as error:  # a module that is missing, or that has been edited so that the file fails
-            if not self._modules:
+            if not self._digests:
                 raise
-            raise UserError(
+            raise OtherModules(
                 f"the code of {self._folder} cannot be imported: {error!r} {self._remedy()}"
             ) from None
-        if self._modules is None and modules:
+        if self._digests is None and modules:
             _warn_of_no_record(self._folder, ", ".join(modules))
-        changes = self._module_changes(modules)
-        require(not changes, f"{self._folder} was trained with other code: {'; '.join(changes)}")
+        if not identity.is_same(config, self._code, self._digests):
+            raise OtherModules(f"{self._folder} was trained with other code: {self._module_changes(config)}")
 
     def changes(self, config: Config) -> list[str]:
         """How the encoding and the task of `config` differ from the run's. Their files may lie anywhere."""
         self.require_whole()
-        theirs = {file: sha256(content, _DIGITS) for file, content in self._contents.items()}
-        ours = {file: sha256(parse.source(file), _DIGITS) for file in config.code_files}
+        if identity.is_same(config, self._code, self._digests):
+            return []
         edited = [
             f"{file} has been edited (to go on, name {self._importable(file)} in its place)"
-            for file in ours
-            if ours[file] != theirs.get(file, ours[file])
+            for file in config.code_files
+            if file in self._code.files and not self._is_same_code(file)
         ]
-        old, new, same = (
-            _renamed(self._config, {}),
-            _renamed(config, {}),
-            _renamed(self._config, theirs).items(),
-        )
-        differing = [key for key, value in _renamed(config, ours).items() if (key, value) not in same]
-        named = [f"{key} is {old[key]} there and {new[key]} here" for key in differing]
-        return edited or named or self._module_changes(modules_of(config))
+        old, new = _renamed(self._config, {}), _renamed(config, {})
+        named = [f"{key} is {old[key]} there and {new[key]} here" for key in KEYS if old[key] != new[key]]
+        return edited or named or [self._module_changes(config)]
 
-    def _module_changes(self, modules: Mapping[str, user_modules.Module]) -> list[str]:
-        if self._modules is None:
-            return []
-        digests = digests_of(modules)
+    def _will_do(self, file: str) -> bool:
+        """Whether the user's file can be imported in the place of the run's copy."""
+        if not Path(file).is_file():
+            return False
+        return (
+            self._is_same_code(file) if file in self._named else parse.source(file) == self._code.files[file]
+        )
+
+    def _is_same_code(self, file: str) -> bool:
+        now = dataclasses.replace(self._code, files={**self._code.files, file: parse.source(file)})
+        return now.digest() == self._code.digest()
+
+    def _module_changes(self, config: Config) -> str:
+        modules = modules_of(config)
+        digests, recorded = digests_of(modules), self._digests or {}
         differing = [
             f"{modules[place].path} has been edited" if place in modules else f"{place} is missing"
-            for place, digest in self._modules.items()
-            if digests.get(place) != digest
+            for place in sorted({*recorded, *digests})
+            if digests.get(place) != recorded.get(place)
         ]
-        return [f"{' and '.join(differing)} {self._remedy()}"] if differing else []
+        return f"{' and '.join(differing)} {self._remedy()}"
 
     def _remedy(self) -> str:
-        return f"(to go on, restore the modules in {self._folder / _MODULES}, and start Python again)"
+        return f"(to go on, restore the modules in {self._folder / MODULES}, and start Python again)"
 
     def _importable(self, file: str) -> epath.Path:
-        copy, content = self._copies[file], self._contents[file]
+        copy, content = self._copies[file], self._code.files[file]
         if not storage.is_local(copy):
-            copy = epath.Path(storage.cache(), "code", sha256(content, _DIGITS), copy.name)
+            copy = epath.Path(storage.cache(), "code", sha256(content, DIGITS), copy.name)
             storage.write(copy, content)
         return storage.resolved(copy)
 
@@ -141,20 +140,9 @@ def require_current(config: Config) -> None:
         )
 
 
-def modules_of(config: Config) -> dict[str, user_modules.Module]:
-    """The user's modules that the encoding and the task import. Their files run first, as one may extend `sys.path`."""
-    names = [name for text in config.objects for name in objects.imports(objects.find(text))]
-    for file in config.code_files:
-        parse.import_file(Path(file).resolve())
-        names += user_modules.of_source(parse.source(file))
-    return user_modules.find(names)
-
-
 def digests_of(modules: Mapping[str, user_modules.Module]) -> dict[str, str]:
     return {
-        place: sha256(module.source, _DIGITS)
-        for place, module in modules.items()
-        if module.source is not None
+        place: sha256(module.source, DIGITS) for place, module in modules.items() if module.source is not None
     }
 
 
@@ -162,22 +150,18 @@ def store_modules(config: Config, folder: epath.Path) -> dict[str, str]:
     """Copies the modules that the config's code imports, and gives the digest of each."""
     modules = modules_of(config)
     for place, module in modules.items():
-        storage.write(folder / _MODULES / place, module.source or b"")
+        storage.write(folder / MODULES / place, module.source or b"")
     return digests_of(modules)
 
 
 def store(config: Config, folder: epath.Path) -> None:
-    for file, copy in _copies(config, folder).items():
+    for file, copy in identity.copies(config, folder).items():
         storage.write(copy, parse.source(file))
 
 
 @functools.cache
 def _warn_of_no_record(folder: epath.Path, modules: str) -> None:
     log.warning("%s has no record of %s, so an edit since its training cannot be seen.", folder, modules)
-
-
-def _copies(config: Config, folder: epath.Path) -> dict[str, epath.Path]:
-    return {file: folder / f"code/{n}-{Path(file).name}" for n, file in enumerate(config.code_files)}
 
 
 def _renamed(config: Config, names: Mapping[str, str]) -> dict[str, str]:

@@ -20,7 +20,7 @@ from pe_jax.models import precision, sharding
 from pe_jax.models.base import Model
 from pe_jax.models.heads.tagged import TaggedDecoder, TaggedEncoder
 from pe_jax.rows import Row, Rows
-from pe_jax.runs import run, sources
+from pe_jax.runs import code, run, sources
 from pe_jax.runs.model_source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,8 @@ def folder_of(row: Row) -> str:
     return row["run"].removesuffix(f" + {row.get('variant')}").removesuffix(f" at step {row.get('step')}")
 
 
-def _less_diverged(found: list[ModelSource]) -> list[ModelSource]:
-    """A sweep's runs, without those that diverged. A run that is named alone is taken as it is."""
+def _measurable(found: list[ModelSource]) -> list[ModelSource]:
+    """A sweep's runs, without those that diverged or cannot be made. A run that is named alone is taken as it is."""
     if len(found) == 1:
         return found
     for source in found:
@@ -57,7 +57,17 @@ def _less_diverged(found: list[ModelSource]) -> list[ModelSource]:
             log.warning("%s diverged at step %d, and is left out.", source.name, source.diverged_at)
     kept = [source for source in found if source.diverged_at is None]
     require(kept, "every run of the sweep diverged")
-    return kept
+    return list(filter(_has_its_modules, kept)) or kept
+
+
+def _has_its_modules(source: ModelSource) -> bool:
+    """After an edit to a module of the user's, a sweep has runs of both versions, and a process imports only one."""
+    try:
+        source.abstract_model()
+    except code.OtherModules as error:
+        log.warning("A run is left out, as %s.", error)
+        return False
+    return True
 
 
 def _at_steps(models: Sequence[ModelSource], words: Sequence[str]) -> list[ModelSource]:
@@ -115,7 +125,7 @@ class Selection:
         found = [
             each
             for name in self.names
-            for each in (_less_diverged(sources.find(name, **options)) if isinstance(name, str) else [name])
+            for each in (_measurable(sources.find(name, **options)) if isinstance(name, str) else [name])
         ]
         found = found if self.step is None else _at_steps(found, self.step)
         for source in found:

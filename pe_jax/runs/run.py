@@ -23,7 +23,7 @@ from pe_jax.data.readers import parsers
 from pe_jax.errors import UserError, require
 from pe_jax.models import sharding, weights
 from pe_jax.models.hf import public
-from pe_jax.run_layout import ADAPTED, CHECKPOINTS, CONFIG, FORMAT, MANIFEST, RESULTS, is_run
+from pe_jax.run_layout import ADAPTED, CHECKPOINTS, CONFIG, FORMAT, MANIFEST, RESULTS, has_progress, is_run
 from pe_jax.runs import checkpoints, code, lock, optimizers, sweeps
 from pe_jax.tasks import TASKS
 from pe_jax.tasks.base import Task
@@ -37,7 +37,7 @@ class Run:
 
     Args:
         trust_code: Whether making its task or its model may import the files that it names.
-        given: The names of the Python objects that the user has passed for it.
+        given: The names of the Python objects and of the files that the user has passed for it.
 
     Attributes:
         written: The config as it is stored.
@@ -49,7 +49,7 @@ class Run:
         self.folder, self._trust_code, self._given = folder, trust_code, given
         self.manifest = storage.read_manifest(folder / MANIFEST, ADAPTED, "data", "parameters")
         self.written = loading.build(files.read(folder / CONFIG))
-        self.code = code.Stored(self.written, folder, self.manifest.get("modules"))
+        self.code = code.Stored(self.written, folder, self.manifest.get("modules"), given)
         self.config = self.code.config()
         self._is_pinned = False
 
@@ -110,7 +110,7 @@ class Run:
 
     def has_progress(self) -> bool:
         """Whether it has a checkpoint or a result."""
-        return self.step is not None or bool(storage.children(self.folder / RESULTS))
+        return self.step is not None or has_progress(self.folder)
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.stored(self.folder)
@@ -176,11 +176,12 @@ class Run:
         )
         self.code.require_whole()
         python = self.manifest.get("versions", {}).get("python")
+        given = list(filter(objects.NAME.fullmatch, self._given))
         for name in self.config.objects:
             require(
                 name in self._given,
                 f"{self.folder} was made with the object {name}, on Python {python}. "
-                + f"Those given ({', '.join(self._given)}) differ. " * bool(self._given)
+                + f"Those given ({', '.join(given)}) differ. " * bool(given)
                 + "Pass the same, unedited, as encoding= or task= to pe.runs.load",
             )
             objects.require_current(name)
@@ -329,17 +330,19 @@ def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[s
             "rules": dataset.rules,
         },
         "versions": {"pe_jax": __version__, "python": platform.python_version(), **versions},
-        "modules": code.store_modules(config, folder),
         **facts,
     }
     if objects.NAME.fullmatch(config.train.optimizer):
         manifest["optimizer"] = optimizers.describe(objects.find(config.train.optimizer))
     if is_run(folder) and (old := Run(folder)).has_progress():
+        recorded = old.manifest.get("modules")  # which go with its copies of the files
+        manifest["modules"] = code.store_modules(config, folder) if recorded is None else recorded
         config = old.code.named_in(config)
         _preserve(old, config.train)
         manifest["extensions"] = _extensions(old, config.train.steps, start)
         storage.write_json(folder / MANIFEST, manifest)  # while the config still has the old train.steps
     else:
+        manifest["modules"] = code.store_modules(config, folder)
         code.store(config, folder)
     checkpoints.set_aside_after(folder / CHECKPOINTS, start)
     dataset.tokenizer.save(folder)

@@ -19,7 +19,7 @@ def find(config: Config) -> sources.ModelSource:
     """Opens it. No code is trusted that the new run does not name itself."""
     name = config.init_from
     require(name is not None, f"task={config.task.name} learns from a trained model: name one in init_from")
-    source = sources.one(str(name), trust_code=True, objects=config.objects)
+    source = sources.one(str(name), trust_code=True, objects=[*config.objects, *config.code_files])
     foreign = set(source.code_files) - set(config.code_files)
     require(
         not foreign,

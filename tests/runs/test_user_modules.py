@@ -13,7 +13,9 @@ import pytest
 
 import pe_jax as pe
 from pe_jax import objects, storage, user_modules
+from pe_jax.models.base import Model
 from pe_jax.runs import run
+from pe_jax.runs.measuring import Selection
 from tests.runs.test_run import ready, restart
 
 FILES = {
@@ -141,3 +143,20 @@ def test_what_an_object_imports_inside_a_function_is_found(again):
             return -power() * abs(lag)
 
     assert list(user_modules.find(objects.imports(Mine()))) == ["late.py"]
+
+
+def test_an_edit_to_a_module_that_the_encoding_does_not_use_changes_nothing(trained, again):
+    home, folder, settings = again
+    (home / "kit/base.py").write_text(FILES["kit/base.py"] + "  # a comment\nOTHER = 2")
+    np.testing.assert_array_equal(pe.runs.load(folder, trust_code=True).logits(TOKENS), trained[2])
+    ready([*settings, "train.steps=4"], 2)
+    assert (folder / "code/modules/kit/base.py").read_text() == FILES["kit/base.py"]
+
+
+def test_a_sweep_is_measured_without_its_runs_of_other_modules(again, caplog):
+    home, folder, settings = again
+    (home / "kit/base.py").write_text("BASE = 0.25")
+    new = ready([*settings, f"run_dir={folder}-2"], 0)
+    (source,) = Selection([str(folder.parent)], trust_code=True).models(Model)
+    assert source.folder == new.folder
+    assert "A run is left out" in caplog.text
