@@ -12,13 +12,14 @@ from pe_jax.models.decoding import beam
 from pe_jax.models.heads.translator import Translator
 from pe_jax.models.language import TokenModel
 from pe_jax.rows import Rows
+from pe_jax.runs import chatting
 from pe_jax.runs.sources import ModelSource
 
 log = logging.getLogger(__name__)
 
 # The options that only one kind of model has.
 TRANSLATING = "beams", "length_penalty"
-CONTINUING = "tokens", "samples", "chunk", "stop", "temperature", "top_k", "top_p", "seed"
+CONTINUING = "tokens", "samples", "chunk", "stop", "temperature", "top_k", "top_p", "seed", "chat"
 
 
 def generate(runs: Runs, prompt: str, show: Callable[[str], None] | None = None, **options: Any) -> Rows:
@@ -73,13 +74,16 @@ def _continue(
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    chat: bool = False,
     **options: Any,
 ) -> Rows:
     sampling = generation.Sampling(temperature, top_k, top_p)
     require(samples == 1 or temperature, "greedy samples are all alike: give a --temperature")
     generation.check_size(samples, tokens)
     loaded = source.load()
-    (start,) = loaded.documents([prompt])
+    loaded, (start,) = (
+        chatting.asked(source, loaded, [prompt]) if chat else (loaded, loaded.documents([prompt]))
+    )
     show = show if show and samples == 1 else lambda _: None
     results = complete(loaded, [start] * samples, tokens, sampling=sampling, show=show, **options)
     show(results[0].text + "\n")

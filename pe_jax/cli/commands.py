@@ -64,6 +64,7 @@ class Generate(Json, Hosts):
     runs: Sequence[str] = positional(_MODEL, "RUN", nargs=1)
     prompt: str | None = option("the start of the document (default: nothing)")
     prompt_file: str | None = options.path(_FROM_FILE, metavar="FILE")
+    chat: bool = option("reply to the prompt as a user's message, by the model's chat template", False)
     bars: int | None = count("take only the first N bars of a .mid file")
     out: str | None = option("write music to this .mid file, in place of printing it", metavar="FILE")
     tokens: int | None = count("the most new tokens (default: 64)")

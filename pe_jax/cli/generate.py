@@ -23,6 +23,7 @@ def main(arguments: commands.Generate) -> None:
     scaling = values.split(arguments.scaling)
     runs = Runs(arguments.runs, arguments.mesh, arguments.trust_code, scaling, dtype=arguments.dtype)
     (prompt, piece), shown = _prompt(arguments, runs), 0
+    echo = "" if arguments.chat else prompt  # a reply is printed alone
     if arguments.out:
         tokenizer = runs.one(TokenModel).tokenizer()
         check_size(count := arguments.samples or 1, 1)
@@ -30,11 +31,13 @@ def main(arguments: commands.Generate) -> None:
 
     def show(so_far: str) -> None:
         nonlocal shown
-        _print((prompt + so_far)[shown:])
-        shown = len(prompt + so_far)
+        _print((echo + so_far)[shown:])
+        shown = len(echo + so_far)
 
     keys = *generation.CONTINUING, *generation.TRANSLATING
     options = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+    if not arguments.chat:
+        del options["chat"]
     rows = generation.generate(runs, prompt, None if arguments.json or arguments.out else show, **options)
     if arguments.out and hosts.is_leader():
         for path, row in zip(paths, rows, strict=True):
@@ -45,7 +48,7 @@ def main(arguments: commands.Generate) -> None:
     elif arguments.out:
         return
     elif "tokens" in rows[0]:
-        _print(("\n---\n".join(prompt + row["text"] for row in rows) + "\n")[shown:])
+        _print(("\n---\n".join(echo + row["text"] for row in rows) + "\n")[shown:])
     else:
         _print("".join(row["text"].replace("\n", " ") + "\n" for row in rows))
 

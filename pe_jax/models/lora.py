@@ -81,6 +81,14 @@ class Adapters:
         return named
 
 
+def kernel_of(linear: layers.Linear) -> Array:
+    """The float32 matrix by which a layer multiplies, with any adapter."""
+    kernel = linear.kernel[...].astype(jnp.float32)
+    if not isinstance(linear, AdaptedLinear):
+        return kernel
+    return kernel + linear.scale * kernel_of(linear.lora_a) @ kernel_of(linear.lora_b)
+
+
 def adaptable(model: Model) -> list[str]:
     """The names of the linear layers in a model's blocks."""
     modules = _modules(model).items()

@@ -27,7 +27,7 @@ from pe_jax.models.generation import Sampling
 from pe_jax.models.language import LanguageModel
 from pe_jax.models.pattern import entries
 from pe_jax.run_layout import METRICS
-from pe_jax.runs import export, held, metrics, run, sources
+from pe_jax.runs import chatting, export, held, metrics, run, sources
 from pe_jax.tasks.own import Task
 
 
@@ -219,6 +219,7 @@ class Trained:
         top_p: float | None = None,
         stop: Sequence[str] = (),
         seed: int = 0,
+        chat: bool = False,
     ) -> list[str]:
         """Continues each prompt, as `pe-jax generate` does.
 
@@ -230,6 +231,7 @@ class Trained:
             top_p: Samples among the likeliest tokens that sum to this.
             stop: A text ends before any of these.
             seed: Of the sampling.
+            chat: Whether each prompt is a user's message, to reply to by the model's chat template.
 
         Returns:
             What follows each prompt.
@@ -241,10 +243,12 @@ class Trained:
             not isinstance(prompts, str) and not isinstance(stop, str),
             "prompts and stop are lists of strings",
         )
-        encoded, sampling = list(map(self.encode, prompts)), Sampling(temperature, top_k, top_p)
+        loaded, encoded = self._loaded, list(map(self.encode, prompts))
+        if chat:
+            loaded, encoded = chatting.asked(self._source, loaded, prompts)
+        sampling = Sampling(temperature, top_k, top_p)
         return [
-            each.text
-            for each in complete(self._loaded, encoded, tokens, stop=stop, sampling=sampling, seed=seed)
+            each.text for each in complete(loaded, encoded, tokens, stop=stop, sampling=sampling, seed=seed)
         ]
 
     def export(self, folder: str | os.PathLike, *, dtype: str | None = None) -> Path:

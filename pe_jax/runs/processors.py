@@ -5,16 +5,17 @@ from typing import Any, cast
 
 from pe_jax import values
 from pe_jax.data import hub
-from pe_jax.data.tokenizers import portable, published
+from pe_jax.data.tokenizers import chat_template, portable, published
 from pe_jax.encodings.limits import LONGEST
 from pe_jax.models.hf.families import vit
 from pe_jax.models.hf.families.base import Family
+from pe_jax.runs import chatting
 from pe_jax.runs.sources import ModelSource
 
 Settings = dict[str, Any]
 Files = dict[str, bytes | Settings]
 
-_CHAT, _MORE_CHATS = "chat_template.jinja", "additional_chat_templates"
+_CHAT, _MORE_CHATS = chat_template.FILENAME, "additional_chat_templates"
 _REACH = "max_position_embeddings"
 _BICUBIC = 3  # as Pillow numbers its filters
 
@@ -40,6 +41,9 @@ def for_text(source: ModelSource, family: Family, origin: str | None) -> tuple[F
     if is_run and config.causal:  # it has learned that the separator ends a document
         ids["bos_token"] = (ours.separator,)
         ids["eos_token"] = tuple(dict.fromkeys([*ids["eos_token"], ours.separator]))
+    template = chatting.trained_with(source)
+    if template and (end := chat_template.ChatTokenizer(template, ours).end_of_reply) is not None:
+        ids["eos_token"] = tuple(dict.fromkeys([end, *ids["eos_token"]]))
     ids = {role: tuple(x for x in given if 0 <= x < family.vocab_size) for role, given in ids.items()}
     numbers = {
         f"{role}_id": given if len(given) > 1 else next(iter(given), None) for role, given in ids.items()
@@ -65,7 +69,12 @@ def for_text(source: ModelSource, family: Family, origin: str | None) -> tuple[F
     if config.causal:
         sampling = {key: x for key, x in generation.items() if key[:1] != "_" and key not in numbers}
         files[hub.GENERATION] = sampling | {key: x for key, x in numbers.items() if x is not None}
-    return files | _chat_templates(origin), numbers
+    files |= _chat_templates(origin)
+    if template:  # which may be another model's
+        files[_CHAT] = template.source.encode()
+        settings |= {role: x for role, x in template.named_tokens.items() if tokenizer.first([x]) is not None}
+        settings.pop("chat_template", None)
+    return files, numbers
 
 
 def for_images(source: ModelSource, origin: str | None) -> tuple[Files, Settings]:

@@ -17,7 +17,7 @@ from pe_jax.data.prepared import dataset, tagging
 from pe_jax.data.prepared.dataset import Dataset, Split
 from pe_jax.data.prepared.fingerprints import Fingerprints
 from pe_jax.data.readers import parsers
-from pe_jax.data.tokenizers import Tokenizer
+from pe_jax.data.tokenizers import Tokenizer, origin
 from pe_jax.encodings import parse
 from pe_jax.encodings.base import Encoding
 from pe_jax.errors import UserError, require
@@ -86,11 +86,8 @@ class _Trained(ModelSource):
         return self.stored.task(lambda: self._dataset)
 
     def origin(self) -> str | None:
-        name, seen = self.stored.config.data.tokenizer, set()
         with contextlib.suppress(UserError, OSError):  # what it came from may be gone
-            while name not in seen and run.is_run(storage.path(name)):
-                seen.add(name)
-                name = run.Run(storage.path(name)).config.data.tokenizer
+            name = origin.first_name(self.stored.config.data.tokenizer)
             if name.endswith(f"/{public.CONFIG}") and tokenizers.supplied(name).has_pieces_of(
                 self.tokenizer()
             ):
@@ -293,7 +290,7 @@ def find(
     """What `name` stands for: `hf:NAME`, a folder in Hugging Face's format, a run, or a sweep's runs.
 
     `trust_code` allows importing the files that a run names. `parser` says where its parser is, and `objects` has
-    the names of the Python objects that the user has passed for it.
+    the names of the Python objects and of the files that the user has passed for it.
     """
     if public.is_public(name):
         return [_Public(name)]

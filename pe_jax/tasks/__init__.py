@@ -7,6 +7,7 @@ TASKS: dict[str, type[Task]] = values.classes(
     __name__,
     {
         "language": "positions:Text",
+        "chat": "chat:Chat",
         "attention_transfer": "attention_transfer:AttentionTransfer",
         "retrieval": "retrieval:Retrieval",
         "masked": "masked:Masked",

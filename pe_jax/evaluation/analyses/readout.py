@@ -20,7 +20,7 @@ from pe_jax.evaluation.analyses import samples
 from pe_jax.evaluation.analyses.samples import Analysis, Sample
 from pe_jax.evaluation.base import ModelSource, Progress, View, no_progress
 from pe_jax.evaluation.loaded import LoadedModel
-from pe_jax.models import variants
+from pe_jax.models import lora, variants
 from pe_jax.models.capture import Captured
 from pe_jax.models.mixers.attention import Projections
 from pe_jax.rows import Metric, Rows, Summary
@@ -125,7 +125,7 @@ def _against_contrast(attention: Projections, x: Float[Array, "B T D"]) -> tuple
 
 def _kernel(linear: Any, norm: Any) -> Float[Array, "D features"]:
     """W_Q or W_K, with the gains of any `model.qk_norm`."""
-    kernel = linear.kernel[...].astype(jnp.float32)
+    kernel = lora.kernel_of(linear)
     if norm is None:
         return kernel
     gains = norm.scale[...].astype(jnp.float32) + isinstance(
