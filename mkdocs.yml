@@ -26,6 +26,7 @@ nav:
   - index.md
   - tutorial.md
   - guides/comparing.md
+  - guides/idea-to-release.md
   - Guides:
       - guides/attention.md
       - guides/flax.md
@@ -45,6 +46,7 @@ nav:
       - guides/axes.md
       - guides/images.md
       - guides/public-models.md
+      - guides/fine-tuning.md
       - guides/export.md
       - guides/generation.md
       - guides/encoders.md
@@ -64,6 +66,7 @@ nav:
       - reference/flax.md
       - reference/long-context.md
       - reference/public-models.md
+      - reference/fine-tuning.md
       - reference/export.md
       - reference/generation.md
       - reference/runs.md

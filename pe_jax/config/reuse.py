@@ -13,6 +13,7 @@ from pe_jax.config.sections import Config, TrainConfig, flatten, is_free_on_resu
 from pe_jax.config.sweeps import Settings, Sweep
 from pe_jax.data.tokenizers import SentencePiece
 from pe_jax.errors import UserError
+from pe_jax.evaluation import labels
 from pe_jax.tasks import TASKS
 
 log = logging.getLogger(__name__)
@@ -36,8 +37,8 @@ def home_of(
     has_same_names = (old.model.encoding, old.task.name) == (config.model.encoding, config.task.name)
     if not has_same_names or _has_same_code(old, home, config):
         return home
-    digest = identity.Code.current(config).digest()[:6]
-    beside = folder / ",".join(filter(None, [label, f"code={digest}"]))
+    version = labels.code_version(" ".join(identity.Code.current(config).names().values()))
+    beside = folder / ",".join(filter(None, [label, version]))
     log.info("%s was trained with other code, so this run is %s.", home, beside)
     return beside
 

@@ -36,7 +36,7 @@ EVALUATIONS = {
     "classification": Entry(
         "measures.classification:Classification", "a fine-tuned run, by its task's metric"
     ),
-    "loss": Entry("measures.loss:Loss", "the held-out loss and scores of your own pe.Task"),
+    "loss": Entry("measures.loss:Loss", "the held-out loss of task=chat, or the scores of your own pe.Task"),
     "translation": Entry("measures.translation:Translation", "BLEU and chrF++, with a paired bootstrap"),
     "harness": Entry("benchmarks.harness:Harness", "any task of lm-evaluation-harness"),
     "frequencies": Entry("analyses.frequencies:Frequencies", "which of RoPE's or PoPE's frequencies matter"),

@@ -11,7 +11,7 @@ _SEED = re.compile(r",seed=\d+|\bseed=\d+,?")
 
 
 def readable(names: Iterable[str]) -> dict[str, str]:
-    """A label for each name, with no digest. A class keeps its file, or gets a number, only to stay distinct.
+    """A short label for each name. A class keeps its file or its version, or gets a number, only to stay distinct.
 
     >>> readable(["rope", "my_pe.py@f450e22e1b1b:Forgetful"])
     {'rope': 'rope', 'my_pe.py@f450e22e1b1b:Forgetful': 'Forgetful'}
@@ -22,7 +22,21 @@ def readable(names: Iterable[str]) -> dict[str, str]:
     for label in with_file.values():
         bare = _FILE.sub("", label)
         labels.append(bare if spellings[bare] == 1 else label)
+    repeated = {label for label in labels if labels.count(label) > 1}
+    labels = [
+        f"{label} ({code_version(name)})" if label in repeated and ".py@" in name else label
+        for name, label in zip(with_file, labels, strict=True)
+    ]
     return dict(zip(with_file, numbered(labels, "{} #{}"), strict=True))
+
+
+def code_version(name: str) -> str:
+    """What tells one version of the user's code from another, in a report and in the name of a run's folder.
+
+    >>> code_version("rope+my_pe.py@f450e22e1b1b:Forgetful")
+    'code=f450e2'
+    """
+    return "code=" + "+".join(dict.fromkeys(re.findall(r"@([0-9a-f]{6})", name)))
 
 
 def arms(runs: Iterable[str]) -> dict[str, str]:

@@ -30,7 +30,7 @@ OLD, NEW = "f450e22e1b1b", "0123456789ab"
         (["rope", f"3*my_pe.py@{OLD}:Forgetful(rate=2), nope"], ["rope", "3*Forgetful(rate=2), nope"]),
         ([f"Damped@{OLD}(start=1)", f"Damped@{NEW}@{OLD}"], ["Damped(start=1)", "Damped"]),
         ([f"a.py@{OLD}:Mine", f"b.py@{NEW}:Mine"], ["a.py:Mine", "b.py:Mine"]),
-        ([f"a.py@{OLD}:Mine", f"a.py@{NEW}:Mine"], ["Mine", "Mine #2"]),
+        ([f"a.py@{OLD}:Mine", f"a.py@{NEW}:Mine"], [f"Mine (code={OLD[:6]})", f"Mine (code={NEW[:6]})"]),
         (["rope", f"a.py@{OLD}:rope"], ["rope", "a.py:rope"]),
     ],
 )

@@ -70,7 +70,9 @@ def test_changed_code_trains_beside_the_old_run_and_the_report_tells_them_apart(
     (new,) = pe.sweep(*sweep(changed, "A"))
     assert new.directory.name.startswith(f"{old.directory.name},code=")
     np.testing.assert_array_equal(pe.runs.load(old.directory, trust_code=True).logits(tokens), before)
-    assert len({line["group"] for line in pe.report(tmp_path / "runs", tmp_path / "report")}) == 2
+    groups = {line["group"] for line in pe.report(tmp_path / "runs", tmp_path / "report")}
+    assert len(groups) == 2
+    assert f"A ({new.directory.name.rpartition(',')[2]})" in groups
 
     for code, run in [(changed + MORE, new), (CODE, old)]:
         for more in ({}, {"sweep.seed": [0]}):  # which gives the runs other names
