@@ -76,6 +76,22 @@ def test_ridge_agrees_with_least_squares_on_an_augmented_system():
     np.testing.assert_allclose(ridge.predict(x, y, x), z @ solved + y.mean(0), atol=1e-5)
 
 
+def test_each_fold_is_predicted_by_least_squares_on_the_others():
+    rng = np.random.default_rng(0)
+    x, y, folds = rng.standard_normal((30, 40)), rng.standard_normal((30, 2)), rng.integers(3, size=30)
+    x[:, 0] = 7
+    x[:, 1] += 1e4
+    x[:, 2] = 5 * (np.arange(30) == 0)  # constant in all folds but one
+    predicted = ridge.cross_validated(x, y, folds)
+    for is_test in folds == np.arange(3)[:, None]:
+        z = (x - x[~is_test].mean(0)) / (x[~is_test].std(0) + 1e-6)
+        level = y[~is_test].mean(0)
+        system = np.vstack([z[~is_test], np.eye(40)]), np.vstack([y[~is_test] - level, np.zeros((40, 2))])
+        np.testing.assert_allclose(
+            predicted[is_test], z[is_test] @ np.linalg.lstsq(*system)[0] + level, atol=1e-5
+        )
+
+
 def test_a_probe_reads_the_span_that_it_is_given_and_a_control_exposes_memory():
     rng = np.random.default_rng(0)
     texts = ["\u00e9" + "".join(rng.choice(list("abcdefgh"), 5)) for _ in range(200)]

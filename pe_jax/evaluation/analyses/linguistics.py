@@ -74,7 +74,7 @@ def evaluate(loaded: LoadedModel, phenomena: Phenomena, progress: Progress = no_
         ]
         groups = np.unique([item.group for item in items], return_inverse=True)[1]
         folds = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % _FOLDS
-        real, random = (scores(x, each, folds) for each in (labels, control))
+        real, random = scores(x, np.stack([labels, control]), folds)
         row = {"run": loaded.name, "phenomenon": name, "f1": np.mean(real), "control": np.mean(random)}
         row |= {"selectivity": np.mean(real) - np.mean(random), "classes": len(classes), "items": len(items)}
         rows.append(
@@ -84,15 +84,24 @@ def evaluate(loaded: LoadedModel, phenomena: Phenomena, progress: Progress = no_
 
 
 def scores(
-    x: Float[np.ndarray, "N D"], labels: Int[np.ndarray, "N"], folds: Int[np.ndarray, "N"]
-) -> list[float]:
-    """For each fold, the macro F1 of a ridge classifier that was fitted to the others."""
-    hot, found = np.eye(labels.max() + 1)[labels], []
-    for is_test in folds == np.unique(folds)[:, None]:
-        guess = np.eye(hot.shape[1])[ridge.predict(x[~is_test], hot[~is_test], x[is_test]).argmax(axis=1)]
-        both, either = (guess * hot[is_test]).sum(axis=0), (guess + hot[is_test]).sum(axis=0)
-        found.append(float(np.mean(2 * both[either > 0] / either[either > 0])))
-    return found
+    x: Float[np.ndarray, "N D"], labellings: Int[np.ndarray, "L N"], folds: Int[np.ndarray, "N"]
+) -> list[list[float]]:
+    """For each labelling and each fold, the macro F1 of a ridge classifier that was fitted to the other folds."""
+    one_hot = np.eye(labellings.max() + 1)
+    predictions = ridge.cross_validated(x, np.hstack(one_hot[labellings]), folds)
+    guesses = predictions.reshape(len(x), len(labellings), -1).argmax(axis=-1).T
+    return [
+        [
+            _macro_f1(one_hot[guess[folds == fold]], one_hot[labels[folds == fold]])
+            for fold in np.unique(folds)
+        ]
+        for guess, labels in zip(guesses, labellings, strict=True)
+    ]
+
+
+def _macro_f1(guesses: Float[np.ndarray, "N classes"], labels: Float[np.ndarray, "N classes"]) -> float:
+    both, either = (guesses * labels).sum(axis=0), (guesses + labels).sum(axis=0)
+    return float(np.mean(2 * both[either > 0] / either[either > 0]))
 
 
 def compare(rows: Rows) -> Rows:

@@ -64,9 +64,11 @@ def captured(
     """Every layer, for one batch of the sequences after another. The batches are of one size."""
     most = max(_TOKENS_AT_ONCE // tokens.shape[1], 1)
     size = next(size for size in range(most, 0, -1) if len(tokens) % size == 0)
+    depth = loaded.model.body.config.layers
     for start in range(0, len(tokens), size):
-        yield from capture.layers(loaded.model, tokens[start : start + size])
-        progress((start + size) / len(tokens))
+        for layer in capture.layers(loaded.model, tokens[start : start + size]):
+            yield layer
+            progress((start + size * (layer.number + 1) / depth) / len(tokens))
 
 
 def attending(

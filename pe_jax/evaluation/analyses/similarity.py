@@ -1,11 +1,9 @@
 """Are the states of nearby tokens more alike than those of distant ones? (Zuo et al., arXiv 2501.00073)"""
 
 import collections
-import math
 
 import numpy as np
-from jaxtyping import Float
-from scipy import stats
+from jaxtyping import Float, Int
 
 from pe_jax.evaluation import plots, statistics
 from pe_jax.evaluation.analyses import samples
@@ -49,13 +47,28 @@ def adjacency(x: States) -> float:
 
     The paper's exact definition is not known to us. Here a token is not compared with itself, and a tie is half.
     """
-    x, shares = _unit(x), []
-    for row in samples.late_queries(x.shape[1]):
-        for alike in np.einsum("btd,bd->bt", x[:, :row], x[:, row]).round(6):
-            tied = sum(math.comb(n, 2) for n in np.unique(alike, return_counts=True)[1]) / math.comb(row, 2)
-            tau = stats.kendalltau(np.arange(row), alike)[0] if tied < 1 else 0
-            shares.append(0.5 + tau * math.sqrt(1 - tied) / 2)
-    return float(np.mean(shares))
+    x, rows = _unit(x), samples.late_queries(x.shape[1])
+    alike = (x[:, rows] @ x.swapaxes(1, 2)).round(6)
+    is_earlier = np.arange(x.shape[1]) < rows[:, None]
+    falling = _falling_pairs(np.where(is_earlier, alike, np.inf))
+    rising = _falling_pairs(np.where(is_earlier, -alike, np.inf))
+    pairs = rows * (rows - 1) / 2
+    return float(np.mean(0.5 + (rising - falling) / pairs / 2))
+
+
+def _falling_pairs(values: Float[np.ndarray, "... T"]) -> Int[np.ndarray, "..."]:
+    """The number of pairs in each row whose earlier value is the greater, by a merge sort of all rows at once."""
+    *shape, length = values.shape
+    levels = (length - 1).bit_length()
+    values = np.pad(values, [(0, 0)] * len(shape) + [(0, 2**levels - length)], constant_values=np.inf)
+    counts = np.zeros(shape, int)
+    for half in 2 ** np.arange(levels):
+        values = values.reshape(*shape, -1, 2 * half)
+        order = values.argsort(axis=-1, kind="stable")
+        # A value of the second half moves forward past each greater one of the first, and no other moves forward.
+        counts += np.maximum(order - np.arange(2 * half), 0).sum(axis=(-2, -1))
+        values = np.sort(values, axis=-1)
+    return counts
 
 
 def _unit(x: States) -> States:

@@ -43,7 +43,8 @@ def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progre
     A stream is taken as its mean over the sample, without the two ends, where an encoder has its special tokens.
     """
     means = collections.defaultdict(list, {0: [table(loaded.model, sample.tokens.shape[1])]})
-    for layer in samples.captured(loaded, sample.tokens, progress):
+    has_stream = loaded.model.body.pattern[0].encoding.stream_width
+    for layer in samples.captured(loaded, sample.tokens, progress) if has_stream else ():
         for number, stream, x in layer.streams():
             if stream == "position" and number:
                 means[number].append(x.mean(axis=0)[1:-1])

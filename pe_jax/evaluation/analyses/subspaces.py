@@ -44,9 +44,7 @@ def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progre
     return [
         {"run": loaded.name, "layer": number, "angle": f"{n + 1}", "degrees": degrees, "random": random[n]}
         for number, pair in pairs.items()
-        for n, degrees in enumerate(
-            _angles(*(np.linalg.eigh(c)[1][:, -k:] for c, k in zip(pair, sizes, strict=True)))
-        )
+        for n, degrees in enumerate(_angles(*map(_leading_directions, pair, sizes)))
     ]
 
 
@@ -58,6 +56,11 @@ def plot(rows: Rows) -> Figure:
     ]
     titled = [row | {"angle": f"principal angle {row['angle']}"} for row in rows + random]
     return plots.panels(titled, "angle", "run", "layer", {"degrees": "degrees"})
+
+
+def _leading_directions(covariance: Matrix, count: int) -> Matrix:
+    width = len(covariance)
+    return linalg.eigh(covariance, subset_by_index=(width - count, width - 1))[1]
 
 
 def _angles(first: Matrix, second: Matrix) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 
 from pe_jax import storage
@@ -70,7 +71,7 @@ class PublicModel:
 
     def abstract_model(self) -> Any:
         """The model, with shapes in place of its weights."""
-        return precision.held_in(jax.eval_shape(self.family.new_model), self._dtype)
+        return nnx.clone(self._traced)
 
     def model(self, mesh: Mesh) -> Any:
         """The model on `mesh`. Each host reads only its own shards, and holds those of one weight at a time."""
@@ -103,6 +104,10 @@ class PublicModel:
                     stored = piece.reshape(len(piece), *part.shape[:: part.order][1:])[:, *others]
                     target[span] = precision.cast(stored, like.dtype, place.tensor)
         return shard
+
+    @functools.cached_property
+    def _traced(self) -> Any:
+        return precision.held_in(jax.eval_shape(self.family.new_model), self._dtype)
 
     @functools.cached_property
     def _tensors(self) -> Tensors:
