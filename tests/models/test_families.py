@@ -10,8 +10,8 @@ import pytest
 import pe_jax as pe
 from pe_jax.data import hub
 from pe_jax.errors import UserError
-from pe_jax.models.generation import generate
-from pe_jax.models.hf import families
+from pe_jax.models.generation import Reader, generate
+from pe_jax.models.hf import export, families
 from tests import hugging_face, toys
 from tests.hugging_face import CONFIGS, TOKENS, load, their_logits, theirs
 
@@ -55,6 +55,55 @@ def test_a_family_matches_transformers_and_exports_its_own_tensors(tmp_path, nam
     if name == "olmo_hybrid":  # transformers renames norms as it saves, and cuts the convolutions in thirds
         before, after = ({k: x.numpy() for k, x in each.state_dict().items()} for each in (model, again))
     assert {k: x.tobytes() for k, x in before.items()} == {k: x.tobytes() for k, x in after.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("olmo3", {}),
+        ("lfm2", {}),
+        ("olmo_hybrid", {}),
+        ("olmo_hybrid", {"rope_theta": 50.0, "linear_allow_neg_eigval": False, "linear_num_key_heads": None}),
+    ],
+)
+def test_a_hybrids_cache_gives_the_logits_of_transformers_cache(tmp_path, name, change):
+    """The prompt spans several chunks of a delta rule. The files have the names of transformers' own modules."""
+    torch, model = pytest.importorskip("torch"), theirs(CONFIGS[name] | change)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    ours, pieces = load(tmp_path), np.split(np.tile(TOKENS, 4), [73, 74, 75], axis=1)
+    reader, cache = Reader(ours.body, 2, 76), transformers.DynamicCache(config=model.config)
+    for piece in pieces:
+        expected = model(torch.tensor(piece), cache=cache, use_cache=True).logits
+        np.testing.assert_allclose(ours.logits(reader.read(piece)), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        (
+            "olmo_hybrid",
+            {"encoding": "delta(pre_norm=true), nope", "block": "output_norm", "qk_norm": "whole"},
+        ),
+        ("lfm2", {"encoding": "gated_conv(size=4), rope(layout=interleaved)", "qk_norm": True}),
+        ("llama", {"encoding": "hope(base=100)"}),
+    ],
+)
+def test_a_model_of_our_own_exports_as_a_public_hybrid(tmp_path, model_type, settings):
+    ours = toys.model(layers=2, mlp="swiglu", length=32, **settings)
+    family, stated = export.choose(ours, "toy", {})
+    assert stated["model_type"] == model_type
+    safetensors.save_file(dict(export.tensors(ours, family, "float32")), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(stated | {"pad_token_id": None}))
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    np.testing.assert_allclose(their_logits(exported), toys.logits(ours, TOKENS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("line", ["delta, nope", "kda, rope", "rope+canon", "gated_conv, pope"])
+def test_a_mixer_that_no_family_has_is_not_dropped_from_an_export(line):
+    with pytest.raises(UserError, match="cannot be exported"):
+        export.choose(toys.model(encoding=line, layers=2, mlp="swiglu"), "toy", {})
 
 
 @pytest.mark.filterwarnings("ignore")

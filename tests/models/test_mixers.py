@@ -12,7 +12,7 @@ from pe_jax.encodings.logit_scales import SwanScale
 from pe_jax.errors import UserError
 from pe_jax.evaluation.analyses import distance, entropy, readout, samples
 from pe_jax.evaluation.show import maps
-from pe_jax.models import assembly, pattern, precision, weights
+from pe_jax.models import assembly, inheritance, pattern, precision, weights
 from pe_jax.models.blocks import NO_CACHE
 from pe_jax.models.config import ModelConfig
 from pe_jax.models.decoding import beam
@@ -218,6 +218,16 @@ def test_analyses_of_attention_skip_the_layers_without_it_and_say_so(caplog, mon
         maps.of_text(loaded, "tide", layers=[0])
     with pytest.raises(UserError, match="no layer with attention"):
         entropy.evaluate(toys.subject(hybrid("gated_conv")), sample)
+
+
+@slow
+def test_a_model_that_gains_canon_and_a_lag_profile_starts_as_it_was():
+    plain, extended = hybrid("rope"), hybrid("rope+lag_profile+canon")
+    structure, fresh = weights.split(extended)
+    started = inheritance.overwritten(fresh, extended, weights.split(plain)[1], inheritance.places(plain))
+    np.testing.assert_allclose(
+        states(structure.merge(started), TOKENS, None), states(plain, TOKENS, None), atol=1e-5
+    )
 
 
 def test_a_factor_on_the_logits_reaches_only_attention():

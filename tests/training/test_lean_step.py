@@ -85,8 +85,12 @@ def test_options_that_a_tpus_compiler_refuses_are_dropped_with_a_warning(monkeyp
     assert "libtpu refuses" in caplog.text
 
 
-def test_the_step_lowers_for_a_tpu_pod():
-    config = run("lm_774m", "model.layers=2", "train.optimizer=muon")
+EVERY_MIXER = "model.layers=4", "model.encoding=delta, kda, gated_conv, lag_profile+hope+canon"
+
+
+@pytest.mark.parametrize("settings", [("model.layers=2",), EVERY_MIXER], ids=["pope", "every mixer"])
+def test_the_step_lowers_for_a_tpu_pod(settings):
+    config = run("lm_774m", *settings, "train.optimizer=muon")
     program = Program(config, config.make_task(), stages.make_mesh(config))
     sizes, chip = config.mesh.resolved(256, 64), jax.sharding.AbstractDevice("TPU v5e", 1, "tpu")
     mesh = jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes), abstract_device=chip)
@@ -100,6 +104,19 @@ def test_the_step_lowers_for_a_tpu_pod():
         "pe_attention_forward",
         "pe_attention_backward",
     }
+
+
+@pytest.mark.slow
+@pytest.mark.compiler
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+def test_a_step_with_every_mixer_compiles_for_an_h100():
+    pytest.importorskip("jax_cuda13_plugin")
+    report = plan("lm_124m", *EVERY_MIXER, "train.length=4k", "train.batch_size=4", "--topology=h100:1")
+    assert report["fits"]
+    assert sorted(line.split()[0] for line in report["attention"]) == [
+        "gpu",
+        "xla",
+    ]  # the far region, and the band
 
 
 def test_a_plan_keeps_to_jaxs_share_of_a_card(monkeypatch):
