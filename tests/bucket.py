@@ -9,6 +9,7 @@ import io
 import logging
 import os
 import threading
+import time
 
 import fsspec
 from etils.epath import backend
@@ -17,13 +18,13 @@ _SECRET, _REGION = "testing", "us-east-1"
 
 
 class Store:
-    """The server. While `fails(method, path)` holds, it answers with an HTTP error."""
+    """The server. It answers after `delay` seconds, and with an HTTP error while `fails(method, path)` holds."""
 
     def __init__(self):
         from moto.server import create_backend_app
 
-        self._app, self._turn = create_backend_app("s3"), threading.Lock()
-        self.fails = lambda method, path: False
+        self.app, self._turn = create_backend_app("s3"), threading.Lock()
+        self.fails, self.delay = lambda method, path: False, 0
 
     def __call__(self, environ, respond):
         from werkzeug.wsgi import get_input_stream
@@ -31,11 +32,12 @@ class Store:
         body = get_input_stream(
             environ
         ).read()  # as in a real store, an upload that is cut short leaves nothing
+        time.sleep(self.delay)
         if self.fails(environ["REQUEST_METHOD"], environ["PATH_INFO"]):
             respond("429 Too Many Requests", [("Content-Length", "0")])
             return []
         with self._turn:
-            return list(self._app(environ | {"wsgi.input": io.BytesIO(body)}, respond))
+            return list(self.app(environ | {"wsgi.input": io.BytesIO(body)}, respond))
 
 
 @contextlib.contextmanager

@@ -77,8 +77,8 @@ def json_records(path: epath.Path) -> Iterator[tuple[str, Any]]:
     """The value of each line, or each member if the file was saved as one array, beside where it is."""
     if next((found[0] for block in blocks(path) if (found := re.search(r"\S", block))), "") == "[":
         return ((f"{path}, record {number}", each) for number, each in enumerate(read_json(path), 1))
-    numbered = lines(path, _LONGEST_LINE)
-    return ((where := f"{path}, line {number}", parse_json(line, where)) for number, line in numbered)
+    name, numbered = str(path), lines(path, _LONGEST_LINE)
+    return ((where := f"{name}, line {number}", parse_json(line, where)) for number, line in numbered)
 
 
 def is_json_lines(path: epath.Path) -> bool:
@@ -91,6 +91,7 @@ def json_records_between(path: epath.Path, start: int, stop: int) -> Iterator[tu
 
     It reads only UTF-8, and its messages name no line.
     """
+    name = str(path)
     with opened(path, sniff=False) as file:
         file.seek(max(start - 1, 0))
         place = start and start - 1 + len(file.readline(_LONGEST_LINE))
@@ -100,7 +101,7 @@ def json_records_between(path: epath.Path, start: int, stop: int) -> Iterator[tu
             require(len(content) < _LONGEST_LINE, f"{path} has a line of over {_LONGEST_LINE:,} bytes")
             block = content.decode("utf-8" if place else "utf-8-sig").replace("\r", "\n")
             place += len(content)
-            yield from ((where := str(path), parse_json(x, where)) for x in block.split("\n") if x.strip())
+            yield from ((name, parse_json(line, name)) for line in block.split("\n") if line.strip())
 
 
 def lines(path: epath.Path, longest: int = LONGEST_ROW) -> Iterator[tuple[int, str]]:

@@ -91,6 +91,14 @@ def test_tokenizers_lose_nothing_and_count_bytes(make):
         assert tokenizer.separator not in tokens
 
 
+@pytest.mark.parametrize("make", [lambda: tokenizers.SentencePiece.train([SOURCE], 400), byte_level_bpe])
+def test_decoding_quickly_gives_the_text_that_the_library_does(make):
+    tokenizer, rng = make(), np.random.default_rng(0)
+    samples = [tokenizer.encode(" a\u2581é 😀\n<s>"), *np.arange(tokenizer.vocab_size)[:, None]]
+    for tokens in [*samples, *rng.integers(tokenizer.vocab_size, size=(2000, 3))]:
+        assert tokenizer.decode_quickly(tokens).lstrip() == tokenizer.decode(tokens).lstrip()
+
+
 def test_sentencepiece_learns_from_a_text_that_is_one_long_line():
     tokenizer = tokenizers.SentencePiece.train([SOURCE.replace("\n", " ")], 400)
     assert len(tokenizer.encode(" self")) == 1

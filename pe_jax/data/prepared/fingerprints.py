@@ -26,6 +26,7 @@ SEEN = 0.2  # a document is not held out if training has this share of them
 NAME, PASSAGE, PHRASE = range(3)
 
 ENTRY = np.dtype([("hash", "<u8"), ("document", "<u4"), ("kind", "u1")])
+_OPAQUE = np.dtype((np.void, ENTRY.itemsize))
 CEILING = 2**64 // 32  # a passage is fingerprinted if its hash is under this
 SUMMARY = 1 << 22  # the most passages in a summary
 
@@ -33,6 +34,7 @@ _FEWEST = 8  # a document counts as having so many passages or more, so that one
 _AT_ONCE = 1 << 15  # symbols, or documents
 # Stored fingerprints depend on this seed.
 _FACTORS = np.frombuffer(hashlib.shake_128(b"prints").digest(80), "<u8") | np.uint64(1)
+_WHITE_SPACE = string.whitespace.encode()
 _TYPED = {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": "-", "\u2014": "--"}
 
 Mask = Bool[np.ndarray, "documents"]
@@ -91,7 +93,7 @@ class Fingerprints:
         return self.count
 
     def __getitem__(self, chosen: Mask) -> "Fingerprints":
-        entries = self.entries[chosen[self.entries["document"]]]
+        entries = self.entries.compress(chosen[self.entries["document"]])
         entries["document"] = (np.cumsum(chosen) - 1)[entries["document"]]
         return Fingerprints(entries, int(chosen.sum()), self.ceiling)
 
@@ -137,7 +139,7 @@ class Fingerprints:
     def originals(self, sizes: np.ndarray, share: float = COPY) -> Mask:
         """Which documents do not repeat longer ones, or earlier ones of their own size."""
         ranks = np.argsort(np.argsort(-sizes, kind="stable"))[self.entries["document"]]
-        _, starts, places = np.unique(self.entries["hash"], return_index=True, return_inverse=True)
+        starts, places = _runs(self.entries["hash"])
         is_later = ranks > np.minimum.reduceat(ranks, starts)[places]
         return ~reaches(_shares(self.entries, is_later, self.count), share)
 
@@ -152,7 +154,8 @@ class Index:
 
     def __init__(self, entries: np.ndarray, count: int) -> None:
         self._entries, self._count = entries, count
-        self.hashes, self._places = np.unique(entries["hash"], return_inverse=True)
+        starts, self._places = _runs(entries["hash"])
+        self.hashes = entries["hash"][starts]
         self._is_marked = np.zeros(len(self.hashes), bool)
 
     def mark(self, hashes: Hashes) -> None:
@@ -216,24 +219,31 @@ def name(content: bytes) -> int:
 def letters(text: str) -> bytes:
     """What counts in a text: not its white space or its case, nor how its accents, quotes and dashes are typed."""
     if not text.isascii():
-        text = unicodedata.normalize("NFKC", text)
-        for typeset, typed in _TYPED.items():
-            text = text.replace(typeset, typed)
-    return text.lower().encode().translate(None, string.whitespace.encode())
+        text = _as_typed(text)  # which leaves most English in ASCII
+    if not text.isascii():
+        text = _as_typed(unicodedata.normalize("NFKC", text))
+    return text.lower().encode().translate(None, _WHITE_SPACE)
 
 
 def in_order(parts: Sequence[np.ndarray]) -> np.ndarray:
     """Each entry once, by hash and then by document."""
-    entries = np.concatenate([np.empty(0, ENTRY), *parts])
-    entries = entries[np.lexsort([entries["document"], entries["hash"]])]
-    is_new = np.ones(len(entries), bool)
-    is_new[1:] = (np.diff(entries["hash"]) != 0) | (np.diff(entries["document"]) != 0)
-    return entries[is_new]
+    # NumPy would copy the fields one by one, and `lexsort` is several times slower than one sort by hash.
+    entries = np.concatenate([np.empty(0, _OPAQUE), *(part.view(_OPAQUE) for part in parts)]).view(ENTRY)
+    order = np.argsort(np.ascontiguousarray(entries["hash"]))
+    hashes = entries["hash"][order]
+    is_repeat = np.append(False, hashes[1:] == hashes[:-1])[: len(hashes)]
+    if is_repeat.any():
+        tied = np.flatnonzero(is_repeat | np.roll(is_repeat, -1))
+        documents = entries["document"][order[tied]]
+        by_document = np.lexsort([order[tied], documents, hashes[tied]])
+        order[tied], documents = order[tied][by_document], documents[by_document]
+        is_repeat[tied[1:]] &= documents[1:] == documents[:-1]
+    return entries.take(order[~is_repeat])
 
 
 def under(entries: np.ndarray, ceiling: int) -> np.ndarray:
     """A copy of the entries, without the passages whose hashes reach the ceiling."""
-    return entries[(entries["kind"] != PASSAGE) | (entries["hash"] < ceiling)]
+    return entries.compress((entries["kind"] != PASSAGE) | (entries["hash"] < ceiling))
 
 
 def weights(entries: np.ndarray, passages: np.ndarray) -> Float[np.ndarray, "entries"]:
@@ -287,21 +297,44 @@ class _Scanner:
         symbols, reach = bytes(self._symbols), self._width - 1
         if not 0 <= reach < len(symbols):
             return np.empty(0, ENTRY)
-        owners, hashes = np.repeat(*np.array(self._runs).T), _hashes(symbols, self._width)
+        hashes = _hashes(symbols, self._width)
         if self._mirror:
             hashes += _hashes(symbols.translate(self._mirror)[::-1], self._width)[::-1]
-        kept = np.flatnonzero((hashes < CEILING) & (owners[:-reach] == owners[reach:]))
+        documents, counts = np.array(self._runs).T
+        ends, kept = np.cumsum(counts), np.flatnonzero(hashes < CEILING)
+        owners = documents[ends.searchsorted(kept, "right")]
+        is_whole = owners == documents[ends.searchsorted(kept + reach, "right")]
         self._symbols = self._symbols[-reach:]  # the start of passages that are yet to end
-        self._runs = [(owner, 1) for owner in owners[-reach:].tolist()]
-        return in_order([_entries(hashes[kept], owners[kept], PASSAGE)])
+        left = np.minimum(counts, ends - (len(symbols) - reach))
+        self._runs = list(zip(documents[left > 0].tolist(), left[left > 0].tolist(), strict=True))
+        return in_order([_entries(hashes[kept[is_whole]], owners[is_whole], PASSAGE)])
 
 
 def _hashes(symbols: bytes, width: int) -> Hashes:
-    """Of each run of `width` symbols, from those of its two halves."""
-    hashes = np.frombuffer(symbols, np.uint8) + _FACTORS[-1]
+    """Of each run of `width` symbols, from those of its two halves. Two arrays take turns, to stay in the cache."""
+    hashes = np.frombuffer(symbols, np.uint8).astype(np.uint64)
+    hashes += _FACTORS[-1]
+    spare = np.empty_like(hashes)
     for level in range(width.bit_length() - 1):
-        hashes = hashes[: -(1 << level)] * _FACTORS[level] + hashes[1 << level :]
-    return (hashes ^ (hashes >> 32)) * _FACTORS[-2]
+        half = 1 << level
+        doubled = np.multiply(hashes[:-half], _FACTORS[level], out=spare[: len(hashes) - half])
+        doubled += hashes[half:]
+        hashes, spare = doubled, hashes
+    hashes ^= np.right_shift(hashes, 32, out=spare[: len(hashes)])
+    hashes *= _FACTORS[-2]
+    return hashes
+
+
+def _as_typed(text: str) -> str:
+    for typeset, typed in _TYPED.items():
+        text = text.replace(typeset, typed)
+    return text
+
+
+def _runs(hashes: Hashes) -> tuple[np.ndarray, np.ndarray]:
+    """Of sorted hashes: where each run of equal ones starts, and which run each hash is in."""
+    is_first = np.append(True, hashes[1:] != hashes[:-1])[: len(hashes)]
+    return np.flatnonzero(is_first), np.cumsum(is_first) - 1
 
 
 def _entries(hashes: np.ndarray, documents: np.ndarray, kind: int) -> np.ndarray:

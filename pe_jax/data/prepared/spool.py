@@ -127,7 +127,9 @@ def _gather(shard: Shard, chosen: Mask, first: int, ceiling: int) -> Result:
 
 def _compare(shard: Shard, training: Mask, held_out: Hashes) -> Result:
     """Which training documents of a shard are copies of held-out ones, and which held-out hashes the others have."""
-    matching = (block[fingerprints.is_among(block["hash"], held_out)] for block in shard.blocks(training))
+    matching = (
+        block.compress(fingerprints.is_among(block["hash"], held_out)) for block in shard.blocks(training)
+    )
     matches = np.concatenate([np.empty(0, ENTRY), *matching])
     shares = np.bincount(matches["document"], fingerprints.weights(matches, shard.passages), len(training))
     is_copy = fingerprints.reaches(shares, fingerprints.COPY)

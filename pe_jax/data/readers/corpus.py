@@ -148,10 +148,8 @@ def _records(
             continue
         if _IDS in names and tokenised.is_ids(record.get(_IDS)):  # the text was kept beside its ids
             tokenised.require_every_target(record[_IDS], record, where)
-        require(
-            isinstance(content, str),
-            f"{where}: {name!r} must be text or a list of token ids, not {content!r:.40}",
-        )
+        if not isinstance(content, str):  # `require` would spell out every document
+            raise UserError(f"{where}: {name!r} must be text or a list of token ids, not {content!r:.40}")
         if content.strip():
             yield _PIECE.findall(content) if len(content) > _SHORTEST_PIECE else [content]
 

@@ -43,7 +43,7 @@ def _records(path: epath.Path, wanted: Collection[str], span: Span | None) -> It
     if text.suffix(path) not in (".parquet", *_ARROW):
         yield from text.json_records_between(path, span.start, span.stop) if span else text.json_records(path)
         return
-    arrow, number = optional("pyarrow", "data"), 0
+    arrow, file_name, number = optional("pyarrow", "data"), str(path), 0
     try:
         with path.open("rb") as file:
             text.require_fetched(path, file.read(256))
@@ -52,7 +52,7 @@ def _records(path: epath.Path, wanted: Collection[str], span: Span | None) -> It
                 columns = {name: _values(batch[name]) for name in names if name in wanted}
                 for row in range(len(batch)):
                     record = dict.fromkeys(names) | {name: values[row] for name, values in columns.items()}
-                    yield f"{path}, row {(number := number + 1)}", record
+                    yield f"{file_name}, row {(number := number + 1)}", record
     except (OSError, UnicodeDecodeError, arrow.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from None
 

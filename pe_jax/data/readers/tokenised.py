@@ -41,7 +41,7 @@ class Ids:
         return Ids(self.tokens[part], self.tokenizer, self.file, self.start + (part.start or 0))
 
     def __str__(self) -> str:
-        return self.tokenizer.decode(self.tokens)
+        return self.tokenizer.decode_quickly(self.tokens)
 
 
 def is_flat(path: epath.Path) -> bool:

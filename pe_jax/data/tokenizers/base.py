@@ -1,6 +1,7 @@
 """What every tokenizer does."""
 
 import abc
+import contextlib
 import functools
 import re
 from collections.abc import Iterable, Sequence
@@ -81,6 +82,18 @@ class Tokenizer(abc.ABC):
             (self.encode if opens else self.encode_within)(x)
             for x, opens in zip(texts, openings, strict=True)
         ]
+
+    def decode_quickly(self, tokens: Tokens) -> str:
+        """As `decode`, but for white space at the start. Where each token has its own bytes, it only joins them."""
+        if self._token_bytes is not None:
+            with contextlib.suppress(UnicodeDecodeError):  # which each library mends in its own way
+                return b"".join(self._token_bytes.take(tokens).tolist()).decode()
+        return self.decode(tokens)
+
+    @functools.cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        """The `bytes` of each token, if they do not depend on its neighbours."""
+        return None
 
     def spell(self, tokens: Sequence[int] | Tokens) -> str:
         """As `decode`, with each special token that has a text, such as "</s>", written out."""

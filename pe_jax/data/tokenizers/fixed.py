@@ -26,7 +26,12 @@ class Bytes(Tokenizer):
 
     def decode(self, tokens: Sequence[int] | Tokens) -> str:
         numbers = np.asarray(tokens, int)
-        return bytes(numbers[numbers != self.separator].tolist()).decode(errors="replace")
+        return (
+            numbers[numbers != self.separator]
+            .astype(np.uint8, casting="same_value")
+            .tobytes()
+            .decode(errors="replace")
+        )
 
     @property
     def byte_lengths(self) -> np.ndarray:

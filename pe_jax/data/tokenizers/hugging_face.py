@@ -14,6 +14,12 @@ from pe_jax.data.tokenizers import classes, published
 from pe_jax.data.tokenizers.base import SPACE, Tokenizer, Tokens
 from pe_jax.errors import UserError, optional
 
+# A byte-level tokenizer writes a printable byte as itself, and each other byte as the next character from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
 
 class HuggingFace(Tokenizer):
     """A `tokenizer.json`, such as GPT-2's.
@@ -85,6 +91,18 @@ class HuggingFace(Tokenizer):
                 run = map(self._byte_tokens.__getitem__, valid)
             mended += [token for token in run if token is not None]
         return self._model.decode(mended, skip_special_tokens=False)
+
+    @functools.cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        if (self._spec.get("decoder") or {}).get("type") != "ByteLevel":
+            return None
+
+        def spelled(token: int) -> bytes:
+            piece = "" if self._is_special.get(token) else self._model.id_to_token(token) or ""
+            is_bytes = all(map(_BYTE_OF.__contains__, piece))  # as an added token need not be
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if is_bytes else piece.encode()
+
+        return np.array(list(map(spelled, range(self.vocab_size))), object)
 
     @property
     def text_tokens(self) -> int:

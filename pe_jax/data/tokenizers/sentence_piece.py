@@ -70,6 +70,18 @@ class SentencePiece(Tokenizer):
     def decode(self, tokens: Sequence[int] | Tokens) -> str:
         return self.model.decode(np.asarray(tokens, int).tolist())
 
+    @functools.cached_property
+    def _token_bytes(self) -> np.ndarray:
+        def spelled(token: int) -> bytes:
+            if self.model.is_byte(token):
+                return bytes([int(self.model.id_to_piece(token)[1:-1], 16)])
+            is_text = not (self.model.is_control(token) or self.model.is_unknown(token))
+            return (
+                self.model.id_to_piece(token).replace(SPACE, " ") if is_text else self.decode([token])
+            ).encode()
+
+        return np.array(list(map(spelled, range(self.vocab_size))), object)
+
     @property
     def boundaries(self) -> tuple[int, ...]:
         return tuple({self.separator, self.model.eos_id()} - {-1})
