@@ -1,6 +1,6 @@
 """How fast one host gets `lm_124m`'s batches from a set in a bucket.
 
-    PYTHONPATH=. python benchmarks/bucket.py --megabytes 100 --cache-shares 0.1 0.01
+    PYTHONPATH=. python benchmarks/bucket.py
 
 The bucket is the tests' object store, on loopback, with a delay added to each request. It shares the cores with the
 process that is timed. The set is bytes, which are stored in 16 bits as GPT-2's tokens are. A time runs from asking for
@@ -73,10 +73,10 @@ def with_ranges(app: Callable) -> Callable:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--megabytes", type=float, default=100, help="of text")
+    parser.add_argument("--megabytes", type=float, default=40, help="of text")
     parser.add_argument("--cache-shares", nargs="+", type=float, default=[0.1], help="of the training tokens")
     parser.add_argument("--delay", type=float, default=0.05, help="seconds")
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--measure", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:

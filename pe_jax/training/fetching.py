@@ -20,7 +20,7 @@ from pe_jax.errors import require
 from pe_jax.tasks.base import Task
 
 _VARIABLE, _DEFAULT_GIGABYTES = "PE_JAX_CACHE_GB", 4
-_GROWTH = 2  # of each round over the last, so that training starts soon
+_GROWTH = 4  # of each round over the last, so that training starts soon
 
 Rehearse = Callable[
     [Sequence[Task], int], object

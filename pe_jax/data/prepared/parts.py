@@ -25,7 +25,7 @@ SUFFIXES = ".part", ".crc"
 
 _LONGEST_REQUEST = 1 << 22  # bytes
 _REQUESTS = 1 << 12  # that are planned at once
-_LONGEST_GAP = 1 << 18  # bytes; reading past so many costs about as much as another request
+_LONGEST_GAP = 1 << 19  # bytes; reading past so many costs about as much as another request
 
 
 class Part(NamedTuple):
