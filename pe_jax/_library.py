@@ -13,3 +13,4 @@ from pe_jax.encodings.rope import rope as rope
 from pe_jax.errors import UserError as UserError
 from pe_jax.kernels.attention import attention as attention
 from pe_jax.kernels.attention_fn import attention_fn as attention_fn
+from pe_jax.kernels.dot_product import dot_product_attention as dot_product_attention

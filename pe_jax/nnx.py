@@ -1,5 +1,6 @@
 """An attention layer for your own Flax NNX model, with any encoding."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,9 +14,9 @@ from pe_jax.encodings.coordinates import Coordinates, widened
 from pe_jax.encodings.limits import check_length
 from pe_jax.encodings.nope import NoPE, in_attention
 from pe_jax.errors import UserError, require
-from pe_jax.kernels import cached, padding
+from pe_jax.kernels import arguments, cached, dispatch, meshes, padding, shards
 from pe_jax.kernels.attention import attention
-from pe_jax.kernels.attention_fn import check_layer, check_precision
+from pe_jax.kernels.attention_fn import check_layer
 from pe_jax.kernels.tokens import document_positions
 
 __all__ = ["Attention", "project"]
@@ -29,7 +30,7 @@ _KEPT = {
     "kv_segment_ids": "segment_ids",
 }
 _SET_HERE = (*_KEPT, "q", "encoding", "params", "side", "kv_coordinates", "offset", "kv_offset", "return_lse")
-_SET_HERE += "dropout_rate", "dropout_key"
+_SET_HERE += "dropout_rate", "dropout_key", "kv_indices"
 
 
 class Attention(nnx.MultiHeadAttention):
@@ -68,7 +69,7 @@ class Attention(nnx.MultiHeadAttention):
         **options: Any,
     ) -> None:
         check_layer(encoding, {}, ())
-        check_precision(options.get("precision"))
+        arguments.precision_name(options.get("precision"))  # which raises if it is none
         require("attention_fn" not in options, "pe.nnx.Attention takes an encoding, and no attention_fn")
         require(not options.pop("broadcast_dropout", False), "broadcast_dropout needs pe.attention_fn")
         super().__init__(num_heads, in_features, decode=decode, broadcast_dropout=False, rngs=rngs, **options)
@@ -109,23 +110,53 @@ class Attention(nnx.MultiHeadAttention):
         require_shape(
             x, (None, None, self.in_features), f"x must be [B, T, {self.in_features}], not {x.shape}"
         )
-        options = {"is_causal": self.is_causal, "window": self.window} | options
+        settings = {"is_causal": self.is_causal, "window": self.window, "precision": self.precision}
+        options = settings | {"num_heads": self.num_heads} | options
         options |= self._dropout(deterministic, rngs)
         if options.get("mask") is not None:
             options["mask"] = options["mask"] != 0  # Flax's helpers make floats
-        positions = _for_each_token("positions", positions, x)
-        segment_ids = _for_each_token("segment_ids", segment_ids, x)
         is_decoding = self.decode if decode is None else decode
-        attend = self._decode if is_decoding else self._whole_pass
-        return self.out(attend(x, positions, segment_ids, options))
+        require(not is_decoding or options["is_causal"], "decoding needs is_causal=True")
+        require(not is_decoding or self.cache is not None, "decoding needs a cache: call init_cache first")
+        cache = self.cache.get_value() if is_decoding and self.cache is not None else None
 
-    def init_cache(self, input_shape: Any, dtype: Any = jnp.float32, *, axes: int | None = None) -> None:
+        mesh = meshes.mesh_of(x, self.query.kernel[...])
+        if mesh.explicit_axes and options.get("q_sharding") is None:
+            options["q_sharding"] = self._split(mesh, x, cache)
+        split = options.pop("q_sharding", None)
+
+        def attend(layer: Attention, x: Array, cache: Any, places: tuple, options: dict[str, Any]) -> tuple:
+            positions = _for_each_token("positions", places[0], x)
+            segments = _for_each_token("segment_ids", places[1], x)
+            options = options | {"q_sharding": split}
+            if cache is None:
+                return layer.out(layer._whole_pass(x, positions, segments, options)), None
+            heads, cache = layer._decode(x, cache, positions, segments, options)
+            return layer.out(heads), cache
+
+        specs = jax.tree.map(meshes.typed_spec, (x, cache))
+        out, cache = meshes.with_auto_axes(
+            attend, mesh, specs, self, x, cache, (positions, segment_ids), options
+        )
+        if self.cache is not None and is_decoding:
+            self.cache.set_value(cache)
+        return out
+
+    def init_cache(
+        self,
+        input_shape: Any,
+        dtype: Any = jnp.float32,
+        *,
+        axes: int | None = None,
+        sharding: jax.P | jax.NamedSharding | None = None,
+    ) -> None:
         """Makes an empty cache, for `decode`.
 
         Args:
             input_shape: [batch, the most tokens, in_features]. Padding counts among the tokens.
             dtype: Of the inputs.
             axes: Of the `coordinates`, if the calls will give any.
+            sharding: How the mesh is to split the cache's [batch, tokens, heads]. By default it is not split.
 
         Example:
             layer.init_cache((8, 2048, layer.in_features))
@@ -138,19 +169,40 @@ class Attention(nnx.MultiHeadAttention):
             ones = jnp.ones((batch, 1), jnp.int32)
             layer = module._layer(jnp.zeros((batch, 1, self.in_features), dtype), ones, ones)
             call, carry = module._arguments(layer, None)
-            call |= {"positions": ones, "is_causal": True}
+            call |= {
+                "positions": ones,
+                "is_causal": True,
+                "num_heads": self.num_heads,
+                "head_offset": jnp.int32(0),
+            }
             if axes is not None:
                 call["coordinates"] = jnp.zeros((1, axes))
             return _kept(cached.mapped(call)), carry
 
-        keys, carry = jax.eval_shape(one_token, self)
-        empty = {
-            "keys": jax.tree.map(lambda x: jnp.zeros((batch, capacity, *x.shape[2:]), x.dtype), keys),
-            "carry": jax.tree.map(jnp.zeros_like, carry),
-            "filled": jnp.int32(0),  # the tokens that were given, with their padding
-            "is_real": jnp.zeros((batch, capacity), bool),  # of each of those, in the order given
-        }
-        self.cache = nnx.data(nnx.Cache(empty))
+        mesh = meshes.mesh_of(self.query.kernel[...])
+        keys, carry = jax.eval_shape(functools.partial(meshes.with_auto_axes, one_token, mesh, jax.P()), self)
+
+        def empty() -> dict[str, Any]:
+            return {
+                "keys": jax.tree.map(lambda x: jnp.zeros((batch, capacity, *x.shape[2:]), x.dtype), keys),
+                "carry": jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), carry),
+                "filled": jnp.int32(0),  # the tokens that were given, with their padding
+                "is_real": jnp.zeros((batch, capacity), bool),  # of each of those, in the order given
+            }
+
+        if sharding is not None:
+            empty = jax.jit(empty, out_shardings=_cache_shardings(jax.eval_shape(empty), sharding))
+        self.cache = nnx.data(nnx.Cache(empty()))
+
+    def _split(self, mesh: jax.sharding.AbstractMesh, x: Array, cache: Any) -> meshes.Split:
+        """How Explicit axes split attention: examples and tokens as in `x`, and heads as in the projection."""
+        q_spec = jax.P(*meshes.typed_spec(x)[:2], meshes.typed_spec(self.query.kernel[...])[1])
+        split = meshes.from_types(
+            mesh, q_spec, q_spec if cache is None else meshes.typed_spec(cache["keys"]["k"])
+        )
+        if cache is not None and split.used and not any(meshes.typed_spec(cache["keys"]["k"])):
+            dispatch.warn_once("Every device holds the whole cache. To split it, give init_cache a sharding.")
+        return split
 
     def _layer(self, x: Array, positions: Any, segments: Any) -> Layer:
         """What the encoding's hooks read."""
@@ -187,12 +239,9 @@ class Attention(nnx.MultiHeadAttention):
         call, _ = self._arguments(self._layer(x, places, segments), None)
         return attention(**call, positions=positions, **options)
 
-    def _decode(self, x: Array, positions: Any, segments: Any, options: dict[str, Any]) -> Array:
-        """A row's real tokens adjoin in the cache, since windows and convolutions count slots."""
-        require(options["is_causal"], "decoding needs is_causal=True")
-        if self.cache is None:
-            raise UserError("decoding needs a cache: call init_cache first")
-        cache, checks, count = self.cache.get_value(), Checks(), x.shape[1]
+    def _decode(self, x: Array, cache: Any, positions: Any, segments: Any, options: dict[str, Any]) -> tuple:
+        """The heads and the next cache. A row's real tokens adjoin in it, as windows and convolutions count slots."""
+        checks, count = Checks(), x.shape[1]
         (batch, capacity), filled = cache["is_real"].shape, cache["filled"]
         require(len(x) == batch, f"the cache has {batch} rows, and x has {len(x)}")
         message = f"the cache holds {capacity} tokens, and these would overfill it"
@@ -217,7 +266,8 @@ class Attention(nnx.MultiHeadAttention):
         if may_have_padding:
             carry = padding.carry_of_real_tokens(self.encoding, self._params(), layer, cache["carry"], carry)
         of_tokens = {name: options.pop(name, None) for name in ("is_causal", "scale", "coordinates")}
-        call = cached.mapped(call | of_tokens | {"positions": positions})
+        of_heads = {name: options.pop(name) for name in options.keys() & {"num_heads", "head_offset"}}
+        call = cached.mapped(call | of_tokens | of_heads | {"positions": positions})
         new = _kept(call)
         held, given = (jax.tree.map(lambda x: (x.shape[2:], x.dtype.name), y) for y in (cache["keys"], new))
         require(
@@ -226,8 +276,8 @@ class Attention(nnx.MultiHeadAttention):
         keys = jax.tree.map(lambda old, part: _written(old, part, first_slots), cache["keys"], new)
         implementation = options.pop("implementation", None)
         out = cached.attention(call | options | keys | {"offset": first_slots}, implementation)
-        self.cache.set_value({"keys": keys, "carry": carry, "filled": filled + count, "is_real": is_real})
-        return checks.guard(padding.reordered(out, jnp.argsort(order, axis=1)))
+        cache = {"keys": keys, "carry": carry, "filled": filled + count, "is_real": is_real}
+        return checks.guard(padding.reordered(out, jnp.argsort(order, axis=1))), cache
 
     def _dropout(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> dict[str, Any]:
         deterministic = self.deterministic if deterministic is None else deterministic
@@ -271,6 +321,19 @@ def _for_each_token(name: str, values: Any, x: Array) -> Any:
     fits = values.shape in ((batch, length), (1, length), (length,))
     require(fits, f"{name} must have shape {(batch, length)}, not {values.shape}")
     return values.reshape(-1, length).repeat(batch // (values.size // length), axis=0)
+
+
+def _cache_shardings(cache: dict[str, Any], sharding: jax.P | jax.NamedSharding) -> dict[str, Any]:
+    """The sharding of each array of a cache, given that of its [batch, tokens, heads]."""
+    split = meshes.split_of(None, None, sharding)
+
+    def of_array(path: tuple, x: Array) -> jax.P | jax.NamedSharding:
+        names = {entry.key for entry in path[:2]}
+        leading = 0 if "carry" in names else 3 if names & {"k", "v", "kv_side"} else 2
+        spec = jax.P() if split is None else shards.specs(split, x, jax.P(*shards.BY_KEY[:leading]))
+        return sharding.update(spec=spec) if isinstance(sharding, jax.NamedSharding) else spec
+
+    return jax.tree.map_with_path(of_array, cache)
 
 
 def _written(cache: Array, new: Array, first_slots: Int[Array, "B"]) -> Array:

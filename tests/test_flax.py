@@ -12,7 +12,7 @@ from flax import nnx
 import pe_jax as pe
 from pe_jax.encodings import AXIAL_ENCODINGS, ENCODINGS
 from pe_jax.encodings.parse import parse
-from tests import oracle
+from tests import jaxprs, oracle
 
 X = np.random.default_rng(0).standard_normal((2, 7, 16), np.float32)
 REAL = np.arange(7) >= np.array([[0], [2]])  # the second row starts with padding
@@ -122,11 +122,7 @@ def test_decoding_in_linen_is_a_whole_pass():
         (lambda: pe.attention_fn(windw=3), "did you mean 'window'"),
         (lambda: pe.attention_fn(dropout_rate=0.1), "the layer sets it"),
         (lambda: flax_layer(attention_fn=pe.attention_fn(pe.PoPE()))(X), "needs params"),
-        (lambda: flax_layer(attention_fn=pe.attention_fn())(X, sow_weights=True), "sow_weights"),
-        (
-            lambda: flax_layer(attention_fn=pe.attention_fn(), precision="highest")(X),
-            "default_matmul_precision",
-        ),
+        (lambda: flax_layer(attention_fn=pe.attention_fn(precision="high"), precision="high")(X), "twice"),
         (lambda: flax_layer(attention_fn=pe.attention_fn(pe.RoPE()))(X[:, :3], X), "an offset"),
         (
             lambda: nn.MultiHeadAttention(
@@ -145,6 +141,28 @@ def test_decoding_in_linen_is_a_whole_pass():
 def test_what_cannot_be_honoured_is_refused(make, message):
     with pytest.raises(pe.UserError, match=message):
         jax.eval_shape(make)
+
+
+def test_sown_weights_are_flaxs():
+    def sown(**options):
+        linen, layer = nn.MultiHeadAttention(4, **options), flax_layer(**options)
+        variables = seeded(lambda: linen.init(jax.random.key(0), X))
+        _, of_linen = linen.apply(variables, X, mask=mask, sow_weights=True, mutable="intermediates")
+        _, of_nnx = nnx.capture(layer, nnx.Intermediate)(X, mask=mask, sow_weights=True)
+        return jax.tree.leaves((of_linen, of_nnx))
+
+    mask = nnx.make_attention_mask(REAL, REAL)
+    ours, theirs = jax.jit(lambda: (sown(attention_fn=pe.attention_fn(**DENSE)), sown()))()
+    assert len(theirs) == 2
+    close(ours, theirs)
+
+
+def test_a_layers_precision_reaches_attention():
+    options = {"precision": "highest"}
+    layers = flax_layer(attention_fn=pe.attention_fn(), **options), our_layer(pe.NoPE(), **options)
+    for layer in layers:
+        products = [x for x, _ in jaxprs.equations(layer, X) if x.primitive.name == "dot_general"]
+        assert [x.params["precision"] for x in products] == [(jax.lax.Precision.HIGHEST,) * 2] * 6
 
 
 def test_the_layer_is_the_formula_and_its_padding_may_hold_anything():

@@ -39,7 +39,7 @@ class CoPE(Walking):
             q.shape[1] == params["table"].shape[1],
             f"{self} cannot be joined with an encoding that widens the queries",
         )
-        return q, jnp.dot(q, params["table"].T, precision="highest"), jnp.zeros((len(q), 1))
+        return q, jnp.dot(q, params["table"].T, precision="highest"), jnp.zeros_like(q[:, :1])
 
     def visit(self, state: State, keys: Array, tile: Tile) -> tuple[State, Array]:
         q, terms, count = state

@@ -73,7 +73,7 @@ class PaTH(Walking):
         require(w.shape == k.shape, f"{self} cannot be joined with an encoding that widens the keys")
         right = beta * jnp.hstack([w, jnp.tril(_dot(w, k.T), -1)])
         tw, tv = jnp.split(_dot(_inverse(beta * _dot(w, w.T)), right), [w.shape[1]], axis=1)
-        return _Block(k, w, tw, tv, k - _dot(tv.T, w), jnp.eye(w.shape[1]) - _dot(w.T, tw))
+        return _Block(k, w, tw, tv, k - _dot(tv.T, w), jnp.eye(w.shape[1], dtype=w.dtype) - _dot(w.T, tw))
 
     def visit(self, state: Array, keys: _Block, tile: Tile) -> tuple[Array, Array]:
         if tile.is_far:
@@ -89,7 +89,7 @@ def _inverse(x: Float[Array, "S S"]) -> Float[Array, "S S"]:
     On a CPU with few threads, two of JAX's batched triangular solves can wait for each other for ever.
     """
     size, whole = len(x), 1 << (len(x) - 1).bit_length()
-    x, blocks = jnp.pad(x, (0, whole - size)), jnp.ones((whole, 1, 1))
+    x, blocks = jnp.pad(x, (0, whole - size)), jnp.ones((whole, 1, 1), x.dtype)
     while len(blocks) > 1:
         first, second, half = blocks[::2], blocks[1::2], blocks.shape[1]
         between = jnp.einsum("nanb->nab", x.reshape(len(first), 2, half, len(first), 2, half)[:, 1, :, :, 0])

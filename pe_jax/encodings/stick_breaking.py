@@ -32,7 +32,7 @@ class StickBreaking(Walking):
         return False
 
     def start(self, params: Params, q: Array) -> State:
-        return q, jnp.zeros((len(q), 1))
+        return q, jnp.zeros_like(q[:, :1])
 
     def visit(self, state: State, keys: Array, tile: Tile) -> tuple[State, Array]:
         q, left = state

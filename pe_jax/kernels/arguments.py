@@ -14,7 +14,7 @@ from pe_jax.encodings.checks import INT32, Checks, require_shape
 from pe_jax.encodings.limits import check_length, check_positions
 from pe_jax.encodings.walking import normalizes
 from pe_jax.errors import UserError, require
-from pe_jax.kernels import masks, softmax, tokens, transform
+from pe_jax.kernels import hooks, manual, masks, meshes, softmax, tokens, transform
 from pe_jax.kernels.call import Dense, Operands, Options, Sequence
 
 
@@ -48,6 +48,11 @@ def resolve(
     dropout_key: PRNGKeyArray | None = None,
     return_lse: bool = False,
     interpret: bool = False,
+    kv_indices: Array | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    q_sharding: Any = None,
+    head_offset: Array | int = 0,
+    num_heads: int | None = None,
 ) -> tuple[Options, Operands]:
     """The call that these arguments of `attention` describe."""
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
@@ -75,13 +80,16 @@ def resolve(
     require(sink_logits is None or normalizes(encoding), f"{encoding} has no softmax for sink_logits to join")
 
     checks = Checks()
-    layout = tokens.Layout(batch, (length, kv_length), offset, kv_offset, checks)
-    consecutive = positions is None and kv_positions is None
-    if consecutive and layout.shift is not None:
+    first_head = manual.first_head(q, head_offset, num_heads, checks)
+    model_heads = heads if num_heads is None else int(num_heads)
+    layout = tokens.Layout(batch, (length, kv_length), offset, kv_offset, checks, kv_indices)
+    consecutive = positions is None and kv_positions is None and kv_indices is None
+    if consecutive and layout.shift is not None and layout.has_known_lengths:
         check_length(encoding, max(layout.shift + length, kv_length))
     rows, cols = layout.places((positions, kv_positions), (segment_ids, kv_segment_ids), is_causal)
     reads_absolute_positions = not encoding.shift_invariant or encoding.has("output")
-    if consecutive and reads_absolute_positions:  # within a segment, the lags stay those of the indices
+    if positions is None and kv_positions is None and reads_absolute_positions:
+        # Within a segment, the lags stay those of the indices.
         rows, cols = layout.within_documents(rows, cols)
     for places in (rows, cols):
         check_positions(encoding, places.positions)
@@ -90,21 +98,27 @@ def resolve(
     token_coordinates = transform.coordinates(
         encoding, (coordinates, kv_coordinates), layout, (rows, cols), is_causal
     )
-    if q.dtype == jnp.float16 and not encoding.fits_float16:
-        q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+    dtype = q.dtype if q.dtype == k.dtype == v.dtype else jnp.result_type(q, k, v)
+    if dtype == jnp.float16 and not encoding.fits_float16:
+        dtype = jnp.float32
+    split = meshes.split_of(q, k, q_sharding)
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
+    wide = hooks.wide_dtype(q)
 
     options = Options(
         encoding=encoding,
         is_causal=bool(is_causal),
         window=None if window is None or window >= tokens.FARTHEST else int(window),
         scale=head_dim**-0.5 if scale is None else float(scale),
-        num_heads=heads,
+        num_heads=model_heads,
         shift=layout.shift,
         consecutive=consecutive,
         return_lse=return_lse or sink_logits is not None or encoding.has("attend"),
         interpret=interpret,
         soft_cap=None if soft_cap is None else float(soft_cap),
         dropout_rate=float(dropout_rate),
+        precision=precision_name(precision),
+        split=split,
     )
     start = layout.columns("key_start", key_start, rows.segments)
     stop = layout.columns("key_stop", key_stop, rows.segments)
@@ -114,25 +128,51 @@ def resolve(
         row_seeds, col_seeds = softmax.dropout_seeds(dropout_key, q.shape[:3], (batch, kv_length, 1))
 
     is_transformed = token_coordinates is not None
+    real_keys = layout.real_keys(cols.segments)
     q = checks.guard(_fill_padding(q, rows.segments, is_hooked=encoding.has("query") or is_transformed))
-    k = _fill_padding(k, cols.segments, is_hooked=encoding.has("key") or is_transformed)
-    v = _fill_padding(v, cols.segments, is_hooked=False)
-    params = _params(encoding, params, heads, head_dim)
-    side = _side("side", side, (batch, length, heads), rows.segments)
-    kv_side = _side("kv_side", kv_side, (batch, kv_length, heads), cols.segments)
+    k = _fill_padding(k, real_keys, is_hooked=encoding.has("key") or is_transformed)
+    v = _fill_padding(v, real_keys, is_hooked=False)
+    params = _params(encoding, params, model_heads, head_dim, wide)
+    side = _side("side", side, (batch, length, heads), rows.segments, wide)
+    kv_side = _side("kv_side", kv_side, (batch, kv_length, heads), real_keys, wide)
     operands = Operands(
         q=q,
         k=k,
         v=v,
         params=params,
         rows=Sequence(rows.positions, rows.segments, side, reach, row_seeds),
-        cols=Sequence(cols.positions, cols.segments, kv_side, dropout_seeds=col_seeds),
+        cols=Sequence(
+            cols.positions, cols.segments, kv_side, dropout_seeds=col_seeds, indices=layout.kv_indices
+        ),
         shift=layout.shifts,
-        first_head=jnp.int32(0),
-        dense=_dense(mask, bias, (batch, heads, length, kv_length)),
-        sinks=None if sink_logits is None else _sinks(sink_logits, heads),
+        first_head=first_head,
+        dense=_dense(mask, bias, (batch, heads, length, kv_length), wide),
+        sinks=None if sink_logits is None else _sinks(sink_logits, heads, wide),
     )
-    return transform.apply(options, operands, token_coordinates)
+    manual.check_shared_keys(options, operands)
+    options, operands = transform.apply(options, operands, token_coordinates)
+    if num_heads is None:
+        manual.check_needs_no_head(options, operands)
+    return options, operands
+
+
+def precision_name(precision: Any) -> str | None:
+    """The precision as `jax.default_matmul_precision` names it. Of a pair, the higher serves both operands."""
+    if precision is None:
+        return jax.config.values["jax_default_matmul_precision"]
+    if isinstance(precision, jax.lax.DotAlgorithmPreset):
+        return precision.name if precision.name != "DEFAULT" else "default"
+    if isinstance(precision, str) and precision in jax.lax.DotAlgorithmPreset.__members__:
+        return precision_name(jax.lax.DotAlgorithmPreset[precision])
+    try:
+        levels = [
+            jax.lax.Precision(x) for x in (precision if isinstance(precision, tuple | list) else [precision])
+        ]
+    except ValueError:
+        raise UserError(
+            f"precision must be a jax.lax.Precision, a DotAlgorithmPreset or the name of one, not {precision!r}"
+        ) from None
+    return max(levels, key=lambda level: level.value).name.lower()
 
 
 def _check_vectors(q: Array, k: Array, v: Array) -> None:
@@ -144,8 +184,8 @@ def _check_vectors(q: Array, k: Array, v: Array) -> None:
     require_shape(k, (q.shape[0], ..., q.shape[3]), f"q and k must agree in batch and width; {shapes}")
     require(q.shape[2] % k.shape[2] == 0, f"the query heads must be a multiple of the KV heads; {shapes}")
     require(
-        q.dtype == k.dtype == v.dtype and q.dtype in (jnp.float32, jnp.bfloat16, jnp.float16),
-        f"q, k and v must all be float32, bfloat16 or float16; got {q.dtype}, {k.dtype} and {v.dtype}",
+        all(x.dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64) for x in (q, k, v)),
+        f"q, k and v must be float32, bfloat16, float16 or float64; got {q.dtype}, {k.dtype} and {v.dtype}",
     )
 
 
@@ -167,7 +207,7 @@ def _check_softmax(soft_cap: Any, dropout_rate: Any, dropout_key: Any) -> None:
     )
 
 
-def _dense(mask: Any, bias: Any, shape: tuple[int, ...]) -> Dense:
+def _dense(mask: Any, bias: Any, shape: tuple[int, ...], dtype: Any) -> Dense:
     def check(name: str, x: Any, kind: Any, advice: str) -> Array:
         x = jnp.asarray(x)
         require(jnp.issubdtype(x.dtype, kind), f"{name} cannot be {x.dtype}: {advice}")
@@ -184,11 +224,11 @@ def _dense(mask: Any, bias: Any, shape: tuple[int, ...]) -> Dense:
         )
     if bias is not None:
         bias = check("bias", bias, jnp.floating, "it is added to the logits, and mask is what hides keys")
-    return Dense(mask, None if bias is None else bias.astype(jnp.float32))
+    return Dense(mask, None if bias is None else bias.astype(dtype))
 
 
-def _sinks(logits: Any, heads: int) -> Array:
-    logits = jnp.asarray(logits, jnp.float32)
+def _sinks(logits: Any, heads: int, dtype: Any) -> Array:
+    logits = jnp.asarray(logits, dtype)
     require_shape(
         logits, (heads,), f"sink_logits must be [{heads}], one for each query head; got {logits.shape}"
     )
@@ -201,9 +241,9 @@ def _check_lags(*positions: Array) -> None:
     require(span <= INT32.max, f"differences of positions must fit in int32, and reach {span}")
 
 
-def _params(encoding: Encoding, params: Params | None, heads: int, head_dim: int) -> Params:
-    """The parameters in float32. JAX clamps an index that is out of range, so their shapes are checked."""
-    params = jax.tree.map(lambda p: jnp.asarray(p, jnp.float32), {} if params is None else params)
+def _params(encoding: Encoding, params: Params | None, heads: int, head_dim: int, dtype: Any) -> Params:
+    """The parameters in this dtype. JAX clamps an index that is out of range, so their shapes are checked."""
+    params = jax.tree.map(lambda p: jnp.asarray(p, dtype), {} if params is None else params)
     given = _shapes(params)
 
     def expected(model_dim: int) -> dict[str, tuple[int, ...]]:
@@ -218,7 +258,12 @@ def _params(encoding: Encoding, params: Params | None, heads: int, head_dim: int
         return len(given[name]) == len(narrow[name]) and all(size == a or a != b for size, a, b in axes)
 
     if given.keys() != narrow.keys() or not all(map(fits, given)):
-        raise UserError(f"{encoding} needs params shaped {narrow}, as its init() returns; got {given}")
+        advice = (
+            f". In jax.shard_map, {manual.ADVICE}" if jax.sharding.get_abstract_mesh().manual_axes else ""
+        )
+        raise UserError(
+            f"{encoding} needs params shaped {narrow}, as its init() returns; got {given}{advice}"
+        )
     return params
 
 
@@ -227,7 +272,7 @@ def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf.shape for path, leaf in leaves}
 
 
-def _side(name: str, side: Side | None, shape: tuple[int, ...], segments: Array | None) -> Side:
+def _side(name: str, side: Side | None, shape: tuple[int, ...], segments: Array | None, dtype: Any) -> Side:
     batch, length, heads = shape
 
     def check(x: Any) -> Array:
@@ -236,7 +281,7 @@ def _side(name: str, side: Side | None, shape: tuple[int, ...], segments: Array 
             f"each value of {name} must be [{batch}, {length}, heads] or [{batch}, {length}, heads, width], "
             f"where heads divides {heads}; got {np.shape(x)}",
         )
-        return _fill_padding(jnp.asarray(x, jnp.float32), segments, is_hooked=True)
+        return _fill_padding(jnp.asarray(x, dtype), segments, is_hooked=True)
 
     return jax.tree.map(check, {} if side is None else side)
 

@@ -1,19 +1,23 @@
 """The one attention function."""
 
 import functools
+import inspect
+from collections.abc import Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Real
 
 from pe_jax.encodings.base import Encoding, Params, Side
 from pe_jax.encodings.coordinates import Coordinates
 from pe_jax.encodings.nope import NoPE, in_attention
-from pe_jax.errors import require
-from pe_jax.kernels import arguments, dispatch, hooks, regions, sharded, softmax
+from pe_jax.errors import require, require_choice
+from pe_jax.kernels import arguments, hooks, meshes, regions, sharded, softmax, unordered
 from pe_jax.kernels.call import Operands, Options, Result
 
 
+@meshes.on_any_mesh
 def attention(
     q: Float[Array, "B T H D"],
     k: Float[Array, "B S H_kv D"],
@@ -45,18 +49,22 @@ def attention(
     sink_logits: Float[Array, "H"] | None = None,
     dropout_rate: float = 0.0,
     dropout_key: PRNGKeyArray | None = None,
+    kv_indices: Int[Array, "B S"] | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    q_sharding: jax.P | jax.NamedSharding | None = None,
+    head_offset: Int[Array, ""] | int = 0,
+    num_heads: int | None = None,
 ) -> Any:
     """Softmax attention with a positional encoding, in memory that is linear in the length.
 
     Masks go by offset plus array index, and encodings by position. All masks that are given apply
     together. A row with nothing to attend to gives zeros, a log-sum-exp of -1e30, and finite gradients.
 
-    Under `jax.set_mesh`, the call is split over the Auto axes named "data" and "fsdp" (examples),
-    "tensor" (heads) and "context" (tokens, by ring attention). Explicit axes split it as `q` is.
+    On a mesh, the call is split as `q` and `k` are: by examples, by heads, and by tokens, with ring attention.
 
     Args:
-        q: Queries, in float32, bfloat16 or float16.
-        k: Keys. Each KV head serves H / H_kv consecutive query heads.
+        q: Queries, in float32, bfloat16, float16 or float64.
+        k: Keys. Each KV head serves H / H_kv consecutive query heads. Mixed dtypes are promoted.
         v: Values, which may have a width of their own.
         encoding: Its `transform`, `attend`, `query`, `key`, `lag_bias`, `score` and `output` hooks are applied.
             One that acts only elsewhere, such as `Sinusoidal`, raises.
@@ -92,6 +100,13 @@ def attention(
             and counts in the log-sum-exp.
         dropout_rate: The share of the weights that are set to zero. The rest are scaled up to match.
         dropout_key: For dropout. One key gives one pattern, on every implementation and every mesh.
+        kv_indices: Where each key stands, in place of kv_offset plus index, as in a cache that wraps round.
+            A negative one marks an empty slot. By default the last query then stands at the greatest.
+        precision: Of the matrix products in both passes, as `jax.lax` takes it.
+        q_sharding: How the mesh splits [batch, length, heads]. Give it for Auto axes on a TPU, where JAX cannot
+            tell. Elsewhere it saves the gradient a second run of the forward kernel.
+        head_offset: Inside your own `jax.shard_map`, the model's number for this shard's first head.
+        num_heads: Inside your own `jax.shard_map`, the query heads of the whole model, which `params` are for.
 
     Returns:
         The output, [B, T, H, D_v] in the dtype of `q`. With `return_lse`, that and the log-sum-exp, [B, T, H].
@@ -133,13 +148,18 @@ def attention(
         dropout_key=dropout_key,
         return_lse=return_lse,
         interpret=interpret,
+        kv_indices=kv_indices,
+        precision=precision,
+        q_sharding=q_sharding,
+        head_offset=head_offset,
+        num_heads=num_heads,
     )
     require(
         in_attention(encoding) is encoding,
         f"{encoding} does not act in attention: apply its input() to the embeddings, and pass no encoding here",
     )
     require(
-        operands.q.dtype == q.dtype or implementation in (None, "xla", "reference"),
+        q.dtype != jnp.float16 or encoding.fits_float16 or implementation in (None, "xla", "reference"),
         f"{encoding} overflows float16, so only 'xla' runs it there, in float32: use bfloat16 for {implementation!r}",
     )
     out, lse = serve(implementation, options, operands)
@@ -147,9 +167,16 @@ def attention(
     return out if lse is None or not return_lse else (out, lse)
 
 
+def check_options(options: Iterable[str], reserved: Iterable[str]) -> None:
+    """Raises unless a function that sets the `reserved` arguments of `attention` can pass it these too."""
+    for name in options:
+        require(name not in reserved, f"{name} cannot be an option here: the layer sets it")
+        require_choice("option of attention", name, inspect.signature(attention).parameters)
+
+
 def serve(implementation: str | None, options: Options, operands: Operands) -> Result:
     """Runs a resolved call on the active mesh. With sinks or regions, the output is in float32."""
-    kernel = functools.partial(sharded.attend, functools.partial(dispatch.attend, implementation))
+    kernel = functools.partial(unordered.attend, functools.partial(sharded.attend, implementation))
     out, lse = regions.attend(kernel, options, operands)
     if lse is not None and operands.sinks is not None:
         out, lse = softmax.with_sinks(out, lse, operands.sinks)

@@ -1,6 +1,5 @@
-"""`attention`, with the signature and the conventions of Flax's `dot_product_attention`. It imports no Flax."""
+"""`attention`, with the signature and the conventions of Flax's `dot_product_attention`. It needs no Flax."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,9 +12,9 @@ from pe_jax.encodings.base import Encoding, Params
 from pe_jax.encodings.checks import Checks
 from pe_jax.encodings.limits import check_length
 from pe_jax.encodings.nope import NoPE, acts_within
-from pe_jax.errors import require, require_choice
-from pe_jax.kernels import hooks
-from pe_jax.kernels.attention import attention
+from pe_jax.errors import require
+from pe_jax.kernels import hooks, meshes
+from pe_jax.kernels.attention import attention, check_options
 from pe_jax.kernels.call import MASKED
 
 _FLAX_GIVES = "q", "k", "v", "mask", "dropout_rate", "dropout_key", "return_lse"
@@ -78,8 +77,6 @@ def attention_fn(
         qk_attn_weights_einsum: Any = None,
         attn_weights_value_einsum: Any = None,
     ) -> Array:
-        check_precision(precision)
-        require(module is None, "sow_weights cannot apply: fused attention never holds the weights")
         require(
             qk_attn_weights_einsum is None and attn_weights_value_einsum is None,
             "fused attention has no einsum to replace",
@@ -88,6 +85,9 @@ def attention_fn(
         q, k, v = (jnp.asarray(x, dtype).reshape(-1, *x.shape[-3:]) for x in (query, key, value))
         call = {"encoding": encoding, "params": params, **options}
         call["is_causal"] = is_causal or options.get("is_causal", False)
+        if precision is not None:
+            require("precision" not in options, "precision is given twice: to attention_fn, and in the call")
+            call["precision"] = precision
         if bias is not None:
             require("bias" not in options, "bias is given twice: to attention_fn, and in the call")
             call["bias"] = _flattened(bias, batch)
@@ -113,7 +113,12 @@ def attention_fn(
             leading = (1,) * (len(batch) + 1) if broadcast_dropout else (*batch, q.shape[2])
             drawn = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, (*leading, q.shape[1], k.shape[1]))  # type: ignore[arg-type]
             keep = _flattened(drawn, batch)
-        out = checks.guard(_as_flax(q, k, v, call, keep, dropout_rate))
+        if module is not None:
+            _sow(
+                module,
+                _weights(q, k, v, **call).astype(dtype).reshape(*batch, q.shape[2], q.shape[1], k.shape[1]),
+            )
+        out = checks.guard(_as_flax(q, k, v, keep=keep, rate=dropout_rate, **call))
         return out.astype(dtype).reshape(*batch, *out.shape[1:])
 
     return attend
@@ -128,16 +133,23 @@ def check_layer(encoding: Encoding, options: Mapping[str, Any], reserved: Iterab
         not (encoding.has("input") or encoding.has("tag")),
         f"{encoding} acts on a model's input, which an attention layer cannot do: apply that part to the embeddings",
     )
-    for name in options:
-        require(name not in reserved, f"{name} cannot be an option here: the layer sets it")
-        require_choice("option of attention", name, inspect.signature(attention).parameters)
+    check_options(options, reserved)
 
 
-def check_precision(precision: Any) -> None:
-    """A context for it would not reach the backward pass of a kernel, which is traced later."""
-    require(
-        precision in (None, "default", jax.lax.Precision.DEFAULT),
-        f"precision={precision} cannot apply to fused attention: set jax.default_matmul_precision instead",
+def _weights(q: Array, k: Array, v: Array, **call: Any) -> Float[Array, "B H T S"]:
+    """The weights before dropout, in quadratic memory. They are the output for values that are one-hot."""
+    one_hot = jnp.broadcast_to(jnp.eye(v.shape[1], dtype=v.dtype)[None, :, None], (*v.shape[:3], v.shape[1]))
+    return _as_flax(q, k, one_hot, keep=None, rate=0.0, **call | {"implementation": "reference"}).swapaxes(
+        1, 2
+    )
+
+
+def _sow(module: Any, weights: Array) -> None:
+    """Stores the weights where the module's own function would."""
+    from flax import nnx
+
+    module.sow(
+        nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates", "attention_weights", weights
     )
 
 
@@ -195,17 +207,20 @@ def _check_one_document(mask: Bool[Array, "#B #H #T #S"], offset: Any, checks: C
     )
 
 
+@meshes.on_any_mesh
 def _as_flax(
-    q: Array, k: Array, v: Array, call: dict[str, Any], keep: Bool[Array, "#B #H T S"] | None, rate: float
+    q: Array, k: Array, v: Array, *, keep: Bool[Array, "#B #H T S"] | None, rate: float, **call: Any
 ) -> Float[Array, "B T H D_v"]:
     """With this pattern of dropout. A query whose keys are all masked weighs them all alike, as in Flax."""
     if keep is None and "mask" not in call:
         return attention(q, k, v, **call)
     out, lse = attention(q, k, v, **call, return_lse=True)
-    values = hooks.repeat_heads(v, q.shape[2]).astype(jnp.float32)
+    values = hooks.widened(hooks.repeat_heads(v, q.shape[2]))
     mean = values.mean(axis=1, keepdims=True)
     if keep is not None:  # a softmax over the pairs that are kept, scaled by their share of the whole
         out, kept = attention(q, k, v, **call | {"mask": keep & call.get("mask", True)}, return_lse=True)
-        out = out.astype(jnp.float32) * jnp.exp(kept - lse)[..., None] / (1 - rate)
-        mean = jnp.einsum("bhts,bshd->bthd", keep.astype(jnp.float32), values) / (k.shape[1] * (1 - rate))
-    return jnp.where((lse < MASKED / 2)[..., None], mean, out.astype(jnp.float32)) if "mask" in call else out
+        out = hooks.widened(out) * jnp.exp(kept - lse)[..., None] / (1 - rate)
+        mean = jnp.einsum(
+            "bhts,bshd->bthd", keep.astype(values.dtype), values, precision=call.get("precision")
+        ) / (k.shape[1] * (1 - rate))
+    return jnp.where((lse < MASKED / 2)[..., None], mean, hooks.widened(out)) if "mask" in call else out

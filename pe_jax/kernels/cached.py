@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from pe_jax.encodings.base import Context, Encoding, Params, Tokens
-from pe_jax.kernels import arguments, hooks
+from pe_jax.kernels import arguments, hooks, meshes
 from pe_jax.kernels.attention import serve
 
 
@@ -48,10 +48,17 @@ def attention(call: dict[str, Any], implementation: str | None, *, heads_lie_apa
 
     One query would be a tile of padding to the fused kernels, so by default `xla` serves it.
     """
-    options, operands = arguments.resolve(**call)
+    return _attention(**call, implementation=implementation, heads_lie_apart=heads_lie_apart)
+
+
+@meshes.on_any_mesh
+def _attention(
+    q: Array, k: Array, v: Array, *, implementation: str | None, heads_lie_apart: bool, **call: Any
+) -> Array:
+    options, operands = arguments.resolve(q, k, v, **call)
     options = dataclasses.replace(options, heads_lie_apart=heads_lie_apart)
     if maps_keys(call["encoding"]):  # filling their padding again would copy them
-        operands = operands._replace(k=call["k"], v=call["v"])
+        operands = operands._replace(k=k.astype(operands.k.dtype), v=v.astype(operands.v.dtype))
     name = implementation or ("xla" if operands.q.shape[1] == 1 else None)
     return serve(name, options, operands)[0].astype(operands.q.dtype)
 

@@ -1,12 +1,17 @@
 """One attention call, checked and with its defaults filled in, as every implementation receives it."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import jax
 from jaxtyping import Array, Bool, Float, Int
 
 from pe_jax.encodings.base import Context, Encoding, Params, Side
+from pe_jax.kernels import trees
+from pe_jax.kernels.meshes import Function, Split
 
 # The logit of a masked pair, and the log-sum-exp of a row that sees nothing. It is finite so that
 # differences of two of them, and their gradients, are too.
@@ -30,9 +35,14 @@ class Options:
     interpret: bool
     soft_cap: float | None = None
     dropout_rate: float = 0.0
-    heads_lie_apart: bool = (
-        False  # whether k and v are transposes of arrays that are stored as [B, H_kv, S, D]
-    )
+    heads_lie_apart: bool = False  # whether k and v are transposes of stored arrays of [B, H_kv, S, D]
+    precision: str | None = None  # of float32 products, as `jax.default_matmul_precision` names it
+    group_size: int | None = None  # the model's query heads for each KV head, if a shard may hold fewer
+    split: Split | None = None  # over the mesh. A kernel sees one device's share, and no split.
+
+    def products(self) -> contextlib.AbstractContextManager:
+        """Sets the precision of the products that are traced meanwhile. A backward pass must enter it again."""
+        return jax.default_matmul_precision(self.precision)
 
     def context(self, head: Array) -> Context:
         return Context(head, self.num_heads, self.scale, self.is_causal)
@@ -63,6 +73,9 @@ class Sequence(NamedTuple):
     side: Side  # float32 leaves of [B, T, heads] or [B, T, heads, width], where heads divides H
     reach: Reach = Reach()  # the rows' own limits, which are within causality and the window: see `masks`
     dropout_seeds: Int[Array, "B T #H"] | None = None  # see `softmax.dropout_seeds`
+    indices: Int[Array, "B T"] | None = (
+        None  # the columns' `kv_indices`. No kernel sees them: see `unordered`.
+    )
 
 
 class Operands(NamedTuple):
@@ -84,10 +97,25 @@ class Operands(NamedTuple):
 Result = tuple[Float[Array, "B T H D_v"], Float[Array, "B T H"] | None]
 
 
+def in_32_bits(function: Function) -> Function:
+    """Traces part of a Pallas kernel with `jax_enable_x64` off, or its Python numbers would have 64 bits."""
+
+    @functools.wraps(function)
+    def wrapped(*arguments: Any) -> Any:
+        with jax.enable_x64(False):
+            return function(*arguments)
+
+    return cast(Function, wrapped)
+
+
 def unserved(reasons: Mapping[str, str], options: Options, operands: Operands) -> str | None:
     """Why an implementation cannot serve the call, given its reason for each argument that it does not take."""
     if options.encoding.has("visit"):
         return f"{options.encoding} walks through the keys in order, which only xla and reference do"
+    if operands.q.dtype == "float64":
+        return "only xla and reference compute in float64"
+    if trees.is_symbolic(operands):
+        return "only xla and reference take symbolic shapes"
     given = {
         "key_start": operands.rows.reach.greatest,
         "key_stop": operands.rows.reach.least,

@@ -5,12 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax._src import core
 from jaxtyping import Array
 
 # Before 0.12, Mosaic GPU's interpreter has no wgmma with an operand in registers.
 INTERPRETS_ALL_OF_WGMMA = jax.__version_info__ >= (0, 12)
 # jax 0.10.2 gives cuDNN the offsets of packed keys as if they had as many heads as the queries.
 PACKS_GROUPED_HEADS = jax.__version_info__ >= (0, 11, 2)
+
+
+def is_tracing() -> bool:
+    """Whether any transformation, such as `jax.jit` or `jax.grad`, is at work."""
+    return not core.trace_state_clean()
+
+
+def vmapped_axes() -> frozenset[Any]:
+    """The mesh's axes that split a dimension which an enclosing `jax.vmap` maps over."""
+    axes = core.get_axis_env()
+    return axes.explicit_mesh_axis_names | axes.spmd_axis_names
 
 
 def mosaic_gpu() -> Any:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 
 from pe_jax.errors import require, require_choice
-from pe_jax.kernels import chips
+from pe_jax.kernels import chips, manual, trees
 from pe_jax.kernels.call import Operands, Options, Result
 
 log = logging.getLogger(__name__)
@@ -80,8 +80,13 @@ def attend(name: str | None, options: Options, operands: Operands) -> Result:
     if (choices := _recorded.get()) is not None:
         choices.append(choice)
     elif choice.implementation == "xla" and choice.refusals:
-        _warn_once(f"Attention runs on {choice}.")
-    return _compiled(choice.implementation, options, operands)
+        warn_once(f"Attention runs on {choice}.")
+    kernel = functools.partial(_compiled, choice.implementation, options)
+    if axes := trees.varying_axes(operands):  # in the caller's `jax.shard_map`
+        operands = trees.varying(operands, axes)
+        if choice.implementation not in ("reference", "xla"):
+            return manual.unchecked(kernel, axes, operands)
+    return kernel(operands)
 
 
 @contextlib.contextmanager
@@ -103,9 +108,10 @@ def _candidates(operands: Operands) -> tuple[str, ...]:
 
 @jax.jit(static_argnums=(0, 1))
 def _compiled(name: str, options: Options, operands: Operands) -> Result:
-    return load(name).attend(options, operands)
+    with options.products():
+        return load(name).attend(options, operands)
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     log.warning("%s", message)

@@ -73,7 +73,7 @@ def blocks(
     """
     batch, length, _, _ = operands.q.shape
     rows, cols = operands.rows, operands.cols
-    first_col = np.arange(0, operands.k.shape[1], block_k, dtype=np.int32)[None, None, :]
+    first_col = block_k * jnp.arange(operands.k.shape[1] // block_k, dtype=jnp.int32)[None, None, :]
     last_col = first_col + (block_k - 1)
     places = operands.shift[:, None] + jnp.arange(length, dtype=jnp.int32)[None]
 
@@ -102,7 +102,7 @@ def blocks(
 
     if (dense := operands.dense.mask) is not None:
         dense = lax.optimization_barrier(dense)  # XLA takes many seconds to reduce a constant
-        height, width = min(block_q, dense.shape[2]), min(block_k, dense.shape[3])
+        height, width = 1 if dense.shape[2] == 1 else block_q, 1 if dense.shape[3] == 1 else block_k
         tiles = dense.reshape(*dense.shape[:2], -1, height, dense.shape[3] // width, width)
         some, every = some & tiles.any(axis=(1, 3, 5)), every & tiles.all(axis=(1, 3, 5))
     return some, every
@@ -117,7 +117,7 @@ def spans(some: Bool[Array, "*N count"]) -> tuple[Int[Array, "*N"], Int[Array, "
 
 def _documents(segments: Int[Array, "B T"], block: int) -> tuple[Array, Array, Array]:
     """Each block's least and greatest document, and whether one document fills it."""
-    segments = segments.reshape(len(segments), -1, block)
+    segments = segments.reshape(segments.shape[0], -1, block)
     real = segments != 0
     low = segments.min(axis=-1, where=real, initial=_INT32.max)
     high = segments.max(axis=-1, where=real, initial=_INT32.min)

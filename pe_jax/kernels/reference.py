@@ -23,7 +23,7 @@ def attend(options: Options, operands: Operands) -> Result:
     if row_seeds is not None and col_seeds is not None:
         kept = softmax.kept(options, row_seeds.mT[..., None], col_seeds.mT[:, :, None])
         weights = softmax.dropped(options, weights, kept)
-    v = hooks.repeat_heads(operands.v.astype(jnp.float32), operands.q.shape[2])
+    v = hooks.repeat_heads(hooks.widened(operands.v), operands.q.shape[2])
     out = jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest")
     return out.astype(operands.q.dtype), jax.nn.logsumexp(scores, axis=-1).swapaxes(1, 2)
 

@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from pe_jax.encodings.base import Params
-from pe_jax.kernels import masks, residuals
+from pe_jax.kernels import hooks, masks, residuals
 from pe_jax.kernels.call import MASKED, Operands, Options, Result, Sequence
 
 Axis = tuple[str, ...]  # of the mesh
@@ -42,7 +42,7 @@ class _Ring(NamedTuple):
 def attend(kernel: Kernel, axis: Axis, options: Options, operands: Operands) -> Result:
     """Attention over a sequence that is split along `axis` of a `jax.shard_map`, in pieces of even length."""
     q, k, v, params, rows, cols, shift, first_head, *_ = operands
-    start = (2 * lax.axis_index(axis) + jnp.arange(2)) * (q.shape[1] // 2)
+    start = (2 * lax.axis_index(axis) + jnp.arange(2, dtype=jnp.int32)) * (q.shape[1] // 2)
 
     def deal(vectors: tuple[Array, ...], sequence: Sequence) -> _Chunk:
         whole = (vectors, sequence.side), sequence._replace(side={})
@@ -81,7 +81,7 @@ def _pair(ring: _Ring, params: Params, rows: _Chunk, cols: _Chunk, fixed: tuple)
     """Attention of one chunk of queries over one chunk of keys, in float32."""
     out, lse = ring.kernel(ring.options, _operands(params, rows, cols, fixed))
     assert lse is not None
-    return out.astype(jnp.float32), lse
+    return out.astype(lse.dtype), lse
 
 
 def _each_pair(
@@ -117,8 +117,8 @@ def _circle(ring: _Ring, params: Params, rows: _Chunk, cols: _Chunk, fixed: tupl
         return _pass_on(cols, ring.axis), _each_pair(ring, rows, cols, fixed, merge, result)
 
     (q,), (_, v) = rows.floats[0], cols.floats[0]
-    out = jnp.zeros((*q.shape[:-1], v.shape[-1]), jnp.float32)
-    lse = jnp.full(q.shape[:-1], MASKED, jnp.float32)
+    out = jnp.zeros((*q.shape[:-1], v.shape[-1]), hooks.wide_dtype(q))
+    lse = jnp.full(q.shape[:-1], MASKED, out.dtype)
     _, (out, lse) = lax.fori_loop(0, lax.axis_size(ring.axis), turn, (cols, (out, lse)))
     return out.astype(q.dtype), lse
 
@@ -134,7 +134,7 @@ def _backward(ring: _Ring, saved: tuple, cotangents: tuple[Array, Array]) -> tup
     Differentiating the forward loop would keep every turn's keys and values, which is all of them.
     """
     (params, rows, cols, fixed), result = saved
-    by_row = jax.tree.map(lambda x: x.astype(jnp.float32), (result, cotangents))
+    by_row = jax.tree.map(hooks.widened, (result, cotangents))
 
     def turn(_: Array, carry: tuple) -> tuple:
         cols, sums = carry
@@ -161,7 +161,7 @@ def _backward(ring: _Ring, saved: tuple, cotangents: tuple[Array, Array]) -> tup
         return _pass_on(cols, ring.axis), (d_params, d_rows, _pass_on(d_cols, ring.axis))
 
     inputs = params, rows.floats, cols.floats
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), inputs)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, hooks.wide_dtype(x)), inputs)
     _, sums = lax.fori_loop(0, lax.axis_size(ring.axis), turn, (cols, zeros))
     d_params, d_rows, d_cols = jax.tree.map(lambda total, x: total.astype(x.dtype), sums, inputs)
     return d_params, *(_Chunk._make((floats, None, None)) for floats in (d_rows, d_cols)), None

@@ -1,86 +1,90 @@
-"""Spreads an attention call over the active mesh.
+"""Spreads an attention call over the caller's mesh.
 
 Kernels do not shard themselves, and left to the compiler their inputs would be gathered on every device.
 """
 
 import dataclasses
-import math
-from collections.abc import Callable
-from typing import Any
+import functools
 
 import jax
 from jax.sharding import PartitionSpec as P
 
-from pe_jax.kernels import hooks, ring
+from pe_jax.errors import UserError
+from pe_jax.kernels import compat, dispatch, forward_mode, hooks, partitioned, shards
 from pe_jax.kernels.call import Operands, Options, Result
+from pe_jax.kernels.meshes import BATCH as BATCH
+from pe_jax.kernels.meshes import CONTEXT as CONTEXT
+from pe_jax.kernels.meshes import DATA as DATA
+from pe_jax.kernels.meshes import FSDP as FSDP
+from pe_jax.kernels.meshes import TENSOR as TENSOR
+from pe_jax.kernels.meshes import Split
 
-DATA, FSDP, CONTEXT, TENSOR = "data", "fsdp", "context", "tensor"
-BATCH = (DATA, FSDP)
-
-Axes = tuple[str, ...] | None  # of the mesh, that split one dimension of an array
+_BY_NAME = {DATA: "batch", FSDP: "batch", CONTEXT: "queries", TENSOR: "heads"}
 
 
-def attend(kernel: Callable[[Options, Operands], Result], options: Options, operands: Operands) -> Result:
-    """Runs `kernel` on each device's share. An axis that does not divide its dimension repeats the work."""
-    mesh = jax.sharding.get_abstract_mesh()
-    batch_axes, token_axes, head_axes = _mesh_axes(mesh, operands.q)
-    if not (mesh.explicit_axes or batch_axes or token_axes or head_axes):
+def attend(implementation: str | None, options: Options, operands: Operands) -> Result:
+    """Runs the implementation on each device's share of the call."""
+    split, options = options.split, dataclasses.replace(options, split=None)
+    kernel = functools.partial(dispatch.attend, implementation)
+    if implementation != "reference" and compat.is_tracing():
+        operands = forward_mode.refused(operands)
+    if split is None or (split.unknown and implementation == "reference"):  # which the compiler can split
         return kernel(options, operands)
+    active = jax.sharding.get_abstract_mesh()  # in which Explicit axes have become Auto ones
+    split = split._replace(mesh=split.mesh if active.empty else active)
+    if split.unknown and partitioned.is_available(split.mesh, operands):
+        return partitioned.attend(kernel, split.mesh, options, operands)
+    if split.unknown:
+        split = _assumed(split, operands)
 
-    def shards(axes: Axes) -> int:
-        return math.prod(mesh.shape[axis] for axis in axes or ())
-
-    batch, length, _, _ = operands.q.shape
-    _, kv_length, kv_heads, _ = operands.k.shape
-    if batch % shards(batch_axes):
-        batch_axes = None
-    if length != kv_length:
-        token_axes = None
-    if kv_heads % shards(head_axes):
-        head_axes = None
-    if token_axes:
-        operands = hooks.pad(operands, 2 * shards(token_axes), 2 * shards(token_axes))
-    # Beside a dense mask or bias the keys are small, so each device takes them all. A walk needs them in order.
-    gathers_keys = bool(jax.tree.leaves(operands.dense)) or options.encoding.has("visit")
-
-    def on_device(operands: Operands) -> Result:
-        if head_axes:
-            operands = operands._replace(first_head=jax.lax.axis_index(head_axes) * operands.q.shape[2])
-        if token_axes is None:
-            out, lse = kernel(options, operands)
-        elif gathers_keys:
-            shift = operands.shift + jax.lax.axis_index(token_axes) * operands.q.shape[1]
-            out, lse = kernel(dataclasses.replace(options, shift=None), operands._replace(shift=shift))
-        else:
-            out, lse = ring.attend(kernel, token_axes, options, operands)
-        return out, lse if options.return_lse else None
-
-    key_axes = None if gathers_keys else token_axes
-    q, rows = _specs((operands.q, operands.rows), batch_axes, token_axes, head_axes)
-    k, v, cols = _specs((operands.k, operands.v, operands.cols), batch_axes, key_axes, head_axes)
-    dense = _specs(operands.dense, batch_axes, head_axes, token_axes)
-    specs = _specs(operands)._replace(q=q, k=k, v=v, rows=rows, cols=cols, shift=P(batch_axes), dense=dense)
-    if mesh.explicit_axes:
-        operands = jax.sharding.reshard(operands, specs)
-    out_specs = P(batch_axes, token_axes, head_axes)
-    on_all_devices = jax.shard_map(on_device, in_specs=(specs,), out_specs=out_specs, check_vma=False)
-    return jax.tree.map(lambda x: x[:, :length], jax.jit(on_all_devices)(operands))
+    if not compat.is_tracing():
+        return _eagerly(implementation, split, options, operands)
+    # A new function is traced each time, so that `dispatch` records its choice.
+    return jax.jit(functools.partial(_on_all_devices, implementation, split, options))(operands)
 
 
-def _mesh_axes(mesh: Any, q: jax.Array) -> list[Axes]:
-    """The axes to split examples, tokens and heads over: by q's type if they are Explicit, else by name."""
-    spec: tuple = BATCH, CONTEXT, TENSOR
-    if mesh.explicit_axes:
-        spec = (*jax.typeof(q).sharding.spec, None, None, None)[:3]
-    groups = [(axes,) if isinstance(axes, str) else axes or () for axes in spec]
-    usable = [axis for axis in mesh.explicit_axes or mesh.auto_axes if mesh.shape[axis] > 1]
-    return [tuple(axis for axis in axes if axis in usable) or None for axes in groups]
+def _on_all_devices(implementation: str | None, split: Split, options: Options, operands: Operands) -> Result:
+    length = operands.q.shape[1]
+    with jax.sharding.use_abstract_mesh(split.mesh):
+        if split.queries and length == operands.k.shape[1]:
+            chunks = 2 * split.shards(split.queries)
+            operands = hooks.pad(operands, chunks, chunks)
+        split = shards.fitted(split, options, operands)
+        kernel = functools.partial(dispatch.attend, implementation)
+        result = jax.shard_map(
+            functools.partial(shards.attend, kernel, split, options, operands),
+            in_specs=(shards.specs(split, operands, shards.dimensions(operands)),),
+            out_specs=shards.specs(split, operands.q, shards.BY_QUERY),
+            check_vma=False,
+        )(operands)
+        return jax.tree.map(lambda x: x[:, :length], result)
 
 
-def _specs(arrays: Any, *leading: Axes) -> Any:
-    """For each array, the spec that splits its leading dimensions so. A dimension of size 1 is shared."""
+_eagerly = jax.jit(_on_all_devices, static_argnums=(0, 1, 2))
 
-    def spec(x: jax.Array) -> P:
-        return P(*(axes if size > 1 else None for axes, size in zip(leading, x.shape, strict=False)))
 
-    return jax.tree.map(spec, arrays)
+def _assumed(split: Split, operands: Operands) -> Split:
+    """The usual split, where the compiler cannot be asked: the last axis takes heads, and the others examples."""
+    sizes = {"batch": operands.q.shape[0], "heads": operands.q.shape[2]}
+    advice = "pass q_sharding, such as jax.P('data', None, 'model'), and give any jax.vmap its spmd_axis_name"
+
+    def dimension_for(axis: str) -> str:
+        if axis in _BY_NAME:
+            return _BY_NAME[axis]
+        is_innermost = axis == split.mesh.axis_names[-1] and len(split.mesh.axis_names) > 1
+        for name in ("heads", "batch") if is_innermost else ("batch", "heads"):
+            if sizes[name] % split.shards((*getattr(split, name), axis)) == 0:
+                return name
+        raise UserError(
+            f"attention cannot see how the Auto axis {axis!r} splits q {operands.q.shape}: {advice}"
+        )
+
+    for axis in split.unknown:
+        name = dimension_for(axis)
+        split = split._replace(**{name: (*getattr(split, name), axis)})
+    spec = P(split.batch or None, split.queries or None, split.heads or None)
+    dispatch.warn_once(
+        f"Attention cannot see how Auto axes split q here, and assumes {spec}. "
+        f"If that is wrong, the result is right but arrays move between devices: {advice}."
+    )
+    return split._replace(keys=split.keys or split.queries, unknown=())

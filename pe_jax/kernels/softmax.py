@@ -57,7 +57,7 @@ def row_max(x: Float[Array, "*N S"]) -> Float[Array, "*N"]:
 
 def backward_terms(out: Array, lse: Array, d_out: Array, d_lse: Array) -> tuple[Array, Array]:
     """Each row's lse and delta, with which weights = exp(logits - lse) and d_logits = weights * (d_weights - delta)."""
-    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1) - d_lse
+    delta = (out.astype(lse.dtype) * d_out.astype(lse.dtype)).sum(axis=-1) - d_lse
     return jnp.maximum(lse, MASKED / 2), delta
 
 
@@ -73,7 +73,7 @@ def with_sinks(
 ) -> tuple[Array, Array]:
     """The result with one more term in each softmax's sum. That only scales a row, so no kernel need know of it."""
     sinks = sinks[None, None]
-    return jax.nn.sigmoid(lse - sinks)[..., None] * out.astype(jnp.float32), jnp.logaddexp(lse, sinks)
+    return jax.nn.sigmoid(lse - sinks)[..., None] * out.astype(lse.dtype), jnp.logaddexp(lse, sinks)
 
 
 def dropout_seeds(key: PRNGKeyArray, *shapes: tuple[int, ...]) -> list[Int[Array, "B T heads"]]:

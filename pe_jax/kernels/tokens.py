@@ -28,24 +28,44 @@ class Layout:
     Attributes:
         shift: How many places after the first key the first query stands, if that is one known number.
         shifts: The same, for each example.
+        kv_indices: Where each key stands, if they are not in order. Places then count from 0.
+        has_known_lengths: Whether neither length is symbolic.
     """
 
     def __init__(
-        self, batch: int, lengths: tuple[int, int], offset: Any, kv_offset: Any, checks: Checks
+        self,
+        batch: int,
+        lengths: tuple[int, int],
+        offset: Any,
+        kv_offset: Any,
+        checks: Checks,
+        kv_indices: Any = None,
     ) -> None:
         self._length, self._kv_length = length, kv_length = lengths
         self._shapes = (batch, length), (batch, kv_length)
         self._checks = checks
         self._has_offset = offset is not None
-        extra_keys = max(kv_length - length, 0)  # by default the queries are the last of the keys
+        self.has_known_lengths = not any(map(jax.export.is_symbolic_dim, lengths))
+        extra_keys = jax.core.max_dim(
+            kv_length - length, 0
+        )  # by default the queries are the last of the keys
+
+        self.kv_indices: Array | None = None
+        if kv_indices is not None:
+            require(
+                kv_offset is None, "kv_indices says where every key stands, so pass no kv_offset beside it"
+            )
+            self.kv_indices = self._integers("kv_indices", kv_indices, self._shapes[1])
+            checks.require(integers("kv_indices", kv_indices) < FARTHEST, "kv_indices must be under 2^30")
+            offset = self.kv_indices.max(axis=1) + 1 - length if offset is None else offset
 
         kv_offset = 0 if kv_offset is None else kv_offset
         self._kv_start = self._integers("kv_offset", kv_offset, (batch,))
         self._kv_offset = integers("kv_offset", kv_offset)
         self.shift: int | None = None
         if offset is None:
-            self._start = self._kv_start + extra_keys
-            self.shift = extra_keys
+            self._start = self._kv_start + jnp.asarray(extra_keys, jnp.int32)
+            self.shift = None if jax.export.is_symbolic_dim(extra_keys) else extra_keys
         else:
             self._start = self._integers("offset", offset, (batch,))
             if isinstance(offset, numbers.Integral) and isinstance(kv_offset, numbers.Integral):
@@ -54,7 +74,7 @@ class Layout:
 
         self._known_shifts: Any = self.shifts if self.shift is None else np.array([self.shift])
         kv_first = known(kv_offset)
-        if kv_first is None:
+        if kv_first is None or not self.has_known_lengths:
             return
         first = kv_first + extra_keys if offset is None else known(offset)
         if first is not None:
@@ -73,13 +93,29 @@ class Layout:
         )
         positions = self.pair("positions", positions, segments, is_causal)
         rows = _places(positions[0], segments[0], self._start, self._length)
-        cols = _places(positions[1], segments[1], self._kv_start, self._kv_length)
+        kv_positions = positions[1]
+        if self.kv_indices is not None:
+            kv_positions = jnp.where(
+                self.kv_indices < 0, 0, self.kv_indices if kv_positions is None else kv_positions
+            )
+        cols = _places(kv_positions, segments[1], self._kv_start, self._kv_length)
         return rows, cols
+
+    def real_keys(self, segments: Array | None) -> Array | None:
+        """The keys' segments, with 0 for an empty slot too. None if every key is known to be real."""
+        if self.kv_indices is None:
+            return segments
+        return jnp.where(self.kv_indices < 0, 0, jnp.int32(1) if segments is None else segments)
 
     def within_documents(self, rows: Places, cols: Places) -> tuple[Places, Places]:
         """The same places, with positions that count from the first key of each token's segment."""
         if rows.segments is None or cols.segments is None:
             return rows, cols
+        require(
+            self.kv_indices is None,
+            "this encoding counts positions from each document's start, which kv_indices do not show: "
+            "pass positions and kv_positions beside segment_ids",
+        )
         self._checks.require(
             self._kv_offset == 0,
             "this encoding counts positions from each document's start, which may lie before kv_offset: "
@@ -105,6 +141,8 @@ class Layout:
         )
         places = (np if isinstance(places, np.ndarray) else jnp).broadcast_to(places, shape)
         places = self._integers(name, places, shape, segments)
+        if self.kv_indices is not None:
+            return places.clip(0, FARTHEST)
         first = self._kv_start[:, None]
         keys_before = (jnp.maximum(places, first) - first).astype(jnp.uint32)  # which may be past int32
         return jnp.minimum(keys_before, self._kv_length).astype(jnp.int32)
@@ -123,6 +161,10 @@ class Layout:
             None if x is None else self._integers(prefix + name, x, shape, ids)
             for prefix, x, shape, ids in zip(("", "kv_"), given, self._shapes, segments, strict=True)
         )
+        require(
+            self.kv_indices is None or (rows is None) == (cols is None),
+            f"beside kv_indices, pass both {name} and kv_{name}, or neither",
+        )
         length, kv_length = self._length, self._kv_length
         if rows is None and cols is not None:
             advice = f"pass {name} beside kv_{name}"
@@ -136,7 +178,11 @@ class Layout:
     def _slice(self, x: Array, sign: int, length: int, message: str) -> Array:
         """The `length` columns of `x` that start at the shift, or at its negative."""
         firsts = sign * self._known_shifts
-        self._checks.require((firsts >= 0) & (firsts <= x.shape[1] - length), message)
+        room = x.shape[1] - length
+        self._checks.require(
+            (firsts >= 0) & (firsts <= (jnp.int32(room) if jax.export.is_symbolic_dim(room) else room)),
+            message,
+        )
         if length == x.shape[1]:
             return x
         if self.shift is not None:
@@ -182,8 +228,15 @@ def document_positions(
 def _first_places(values: Int[Array, "B T"], among: Int[Array, "B S"]) -> Int[Array, "B T"]:
     """Where each value first stands in its row of `among`. One that is not there gets any place."""
     order = jnp.argsort(among, axis=1, stable=True)
-    ranks = jax.vmap(jnp.searchsorted)(jnp.take_along_axis(among, order, axis=1), values)
+    ranks = ranks_among(jnp.take_along_axis(among, order, axis=1), values)
     return jnp.take_along_axis(order, ranks, axis=1, mode="clip")
+
+
+def ranks_among(ascending: Int[Array, "B S"], values: Int[Array, "B T"]) -> Int[Array, "B T"]:
+    """How many entries of its row of `ascending` are below each value."""
+    if jax.export.is_symbolic_dim(ascending.shape[1]):  # which `jnp.searchsorted` does not take
+        return (ascending[:, None] < values[:, :, None]).sum(axis=2, dtype=jnp.int32)
+    return jax.vmap(jnp.searchsorted)(ascending, values)
 
 
 def known(x: Any) -> np.ndarray | None:

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from pe_jax.encodings.base import KERNEL_HOOKS, Encoding, Vectors
+from pe_jax.encodings.base import KERNEL_HOOKS, Encoding, Params, Vectors
 from pe_jax.encodings.checks import Checks, require_shape
 from pe_jax.encodings.compose import Composite
 from pe_jax.encodings.coordinates import Coordinates, widened
 from pe_jax.errors import UserError, require
+from pe_jax.kernels import hooks
 from pe_jax.kernels.call import Operands, Options
 from pe_jax.kernels.tokens import Layout, Places
 
@@ -60,16 +61,16 @@ def apply(options: Options, operands: Operands, pair: Pair | None) -> tuple[Opti
         return options, operands
     encoding, before = options.encoding, (operands.q, operands.k)
     sides = operands.rows.side, operands.cols.side
-    q, k = encoding.transform(
-        operands.params, *map(Vectors, (x.astype(jnp.float32) for x in before), pair, sides)
-    )
+    vectors = map(Vectors, map(hooks.widened, before), pair, sides)
+    q, k = encoding.transform(_params_of_shard(options, operands), *vectors)
     message = f"{encoding} must map each query and key to one width; got q {q.x.shape} and k {k.x.shape}"
     for mapped, x in zip((q, k), before, strict=True):
         require_shape(mapped.x, (*x.shape[:3], q.x.shape[-1]), message)
 
     rest, params, side, kv_side = _remainder(encoding, operands.params, q.side, k.side)
     side, kv_side = jax.tree.map(
-        lambda x: jnp.broadcast_to(x, (len(q.x), *x.shape[1:])).astype(jnp.float32), (side, kv_side)
+        lambda x: jnp.broadcast_to(x, (q.x.shape[0], *x.shape[1:])).astype(hooks.wide_dtype(operands.q)),
+        (side, kv_side),
     )
     return dataclasses.replace(options, encoding=rest), operands._replace(
         q=q.x.astype(operands.q.dtype),
@@ -78,6 +79,27 @@ def apply(options: Options, operands: Operands, pair: Pair | None) -> tuple[Opti
         rows=operands.rows._replace(side=side),
         cols=operands.cols._replace(side=kv_side),
     )
+
+
+def _params_of_shard(options: Options, operands: Operands) -> Params:
+    """The parameters of the heads that q holds. An axis is by head if its size doubles with their number."""
+    _, _, heads, head_dim = operands.q.shape
+    if heads == options.num_heads:
+        return operands.params
+
+    def shapes(num_heads: int) -> Params:
+        sizes = {"num_heads": num_heads, "head_dim": head_dim, "model_dim": head_dim}
+        return jax.eval_shape(lambda: options.encoding.init(jax.random.key(0), **sizes))
+
+    def of_shard(x: Array, usual: Array, doubled: Array) -> Array:
+        for axis in np.flatnonzero(np.not_equal(usual.shape, doubled.shape)).tolist():
+            width = x.shape[axis] // options.num_heads
+            x = jax.lax.dynamic_slice_in_dim(x, operands.first_head * width, heads * width, axis)
+        return x
+
+    if not jax.tree.leaves(operands.params):
+        return operands.params
+    return jax.tree.map(of_shard, operands.params, shapes(options.num_heads), shapes(2 * options.num_heads))
 
 
 def _checked(name: str, given: Any, places: Places) -> Any:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from pe_jax.encodings.base import Params, Tokens
 from pe_jax.encodings.walking import Tile, normalizes, walker
-from pe_jax.kernels import hooks, masks, residuals, softmax
+from pe_jax.kernels import hooks, masks, residuals, softmax, trees
 from pe_jax.kernels.call import MASKED, Operands, Options, Result, Sequence
 
 _BLOCK_Q, _BLOCK_K = 256, 128
@@ -57,7 +57,8 @@ def attend(options: Options, operands: Operands) -> Result:
     block_q = _block_q(length, operands.k.shape[1])
     blocks = _blocks(options, operands, block_q, _block_k(block_q, operands.k.shape[1]))
     out, lse = (
-        lax.collapse(jnp.moveaxis(x, (0, 3), (1, 2)), 1, 3)[:, :length] for x in _softmax(options, *blocks)
+        lax.slice_in_dim(lax.collapse(jnp.moveaxis(x, (0, 3), (1, 2)), 1, 3), 0, length, axis=1)
+        for x in _softmax(options, *blocks)
     )
     return (out if normalizes(options.encoding) else out * jnp.exp(lse)[..., None]).astype(dtype), lse
 
@@ -87,7 +88,7 @@ def _softmax(options: Options, shared: _Shared, rows: _Rows, cols: _Columns, v: 
             state, logits = _visit(options, is_far, shared, rows._replace(state=state), _at(cols, index))
             return state, online.update(logits, lambda weights: weights @ _at(v, index))
 
-        zeros = jnp.zeros((*v.shape[1:3], rows.tokens.positions.shape[1], v.shape[-1]))
+        zeros = jnp.zeros_like(v, shape=(*v.shape[1:3], rows.tokens.positions.shape[1], v.shape[-1]))
         _, online = _walk(rows, step, (rows.state, softmax.Online.start(zeros)))
         return online.finish()
 
@@ -95,7 +96,8 @@ def _softmax(options: Options, shared: _Shared, rows: _Rows, cols: _Columns, v: 
 
 
 def _forward(options: Options, *inputs: Any) -> tuple:
-    result = residuals.named(*_softmax(options, *inputs))
+    with options.products():
+        result = residuals.named(*_softmax(options, *inputs))
     return result, (inputs, result)
 
 
@@ -115,9 +117,9 @@ def _backward(options: Options, saved: tuple, cotangents: tuple[Array, Array]) -
             inputs = shared, rows._replace(state=_at(states, index)), _at(cols, index)
 
             def visit(floats: tuple) -> tuple:
-                return _floats(_visit(options, is_far, *_replaced(inputs, floats)))
+                return trees.floats(_visit(options, is_far, *trees.with_floats(inputs, floats)))
 
-            (_, logits), pull_back = jax.vjp(visit, _floats(inputs))
+            (_, logits), pull_back = jax.vjp(visit, trees.floats(inputs))
             weights = jnp.exp(logits - lse[..., None])
             d_logits = weights * (d_out @ _at(v, index).mT - delta[..., None])
             ((d_params, d_visitor, d_tile),) = pull_back((d_rows.state, d_logits))
@@ -130,10 +132,11 @@ def _backward(options: Options, saved: tuple, cotangents: tuple[Array, Array]) -
         d_rows, sums = lax.fori_loop(rows.near, rows.stop, functools.partial(undo, False), carry)
         return (states, sums), d_rows
 
-    states = jax.tree.map(lambda x: jnp.zeros((len(v), *x.shape[1:]), x.dtype), row_blocks.state)
+    states = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(v.shape[0], *x.shape[1:])), row_blocks.state)
     lse, delta = softmax.backward_terms(out, lse, d_out, d_lse)
     blocks = row_blocks, lse, delta, d_out
-    (_, (d_shared, d_cols)), d_rows = lax.scan(of_block, (states, _zeros((shared, (cols, v)))), blocks)
+    with options.products():
+        (_, (d_shared, d_cols)), d_rows = lax.scan(of_block, (states, _zeros((shared, (cols, v)))), blocks)
     return d_shared, d_rows, *d_cols
 
 
@@ -148,10 +151,14 @@ def _walk(rows: _Rows, step: Callable[[bool, Array, Any], Any], carry: Any) -> A
 
 def _block_q(queries: int, keys: int) -> int:
     """A short sequence is cut in about four, since a tile on the diagonal costs far more than one below it."""
+    if not (isinstance(queries, int) and isinstance(keys, int)):  # as under `jax.export`
+        return _BLOCK_K
     return min(_BLOCK_Q, max(2 ** keys.bit_length() // 8, _LEAST_BLOCK_Q), queries)
 
 
 def _block_k(queries: int, keys: int) -> int:
+    if not (isinstance(queries, int) and isinstance(keys, int)):
+        return _BLOCK_K
     return min(_BLOCK_K, max(queries, _LEAST_BLOCK_K), keys)
 
 
@@ -161,7 +168,7 @@ def _blocks(options: Options, operands: Operands, block_q: int, block_k: int) ->
     operands = hooks.pad(hooks.map_queries_and_keys(options, hooks.in_float32(operands)), block_q, block_k)
 
     def cut(tree: PyTree, size: int) -> PyTree:
-        return jax.tree.map(lambda x: x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1), tree)
+        return jax.tree.map(lambda x: x.reshape(x.shape[0], -1, size, *x.shape[2:]).swapaxes(0, 1), tree)
 
     def by_head(tree: PyTree, size: int) -> PyTree:
         repeated = jax.tree.map(lambda x: hooks.repeat_heads(x, heads), tree)
@@ -175,8 +182,8 @@ def _blocks(options: Options, operands: Operands, block_q: int, block_k: int) ->
     summary = jax.vmap(jax.vmap(jax.vmap(part.summarize, (0, 0, None))))(
         by_head(operands.k, block_k), side, is_real
     )
-    first_rows = jnp.arange(0, operands.q.shape[1], block_q, dtype=jnp.int32)
-    first_cols = jnp.arange(0, operands.k.shape[1], block_k, dtype=jnp.int32)
+    first_rows = block_q * jnp.arange(operands.q.shape[1] // block_q, dtype=jnp.int32)
+    first_cols = block_k * jnp.arange(operands.k.shape[1] // block_k, dtype=jnp.int32)
     # A hidden tile may still lie on the way to one that is seen.
     some, _ = masks.blocks(options, operands, block_q, block_k)
     corners = operands.shift[:, None, None] + (first_rows[:, None] - first_cols[None])[None]
@@ -184,7 +191,7 @@ def _blocks(options: Options, operands: Operands, block_q: int, block_k: int) ->
     near = jnp.clip((corners >= block_k - 1).all(axis=0).sum(axis=1, dtype=jnp.int32), start, stop)
     return (
         _Shared(operands.params, operands.shift, operands.first_head + jnp.arange(heads, dtype=jnp.int32)),
-        _Rows(state, rows, first_rows, start, near, stop),
+        _Rows(trees.varying(state, trees.varying_axes(operands)), rows, first_rows, start, near, stop),
         _Columns(summary, cols, first_cols),
         by_head(operands.v, block_k),
     )
@@ -222,17 +229,8 @@ def _at(blocks: PyTree, index: Array | int) -> PyTree:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), blocks)
 
 
-def _floats(tree: PyTree) -> PyTree:
-    """With None for each leaf that has no gradient."""
-    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else None, tree)
-
-
-def _replaced(tree: PyTree, floats: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, new: x if new is None else new, tree, floats)
-
-
 def _zeros(tree: PyTree) -> PyTree:
-    return jax.tree.map(jnp.zeros_like, _floats(tree))
+    return jax.tree.map(jnp.zeros_like, trees.floats(tree))
 
 
 def _add(left: PyTree, right: PyTree) -> PyTree:

@@ -132,7 +132,7 @@ def check(inputs, options, tolerance=2e-5, mesh=None, **how):
 
     def loss(inputs):
         out, lse = pe.attention(**inputs, **options, **how, return_lse=True)
-        out, lse = out.astype(jnp.float32), jnp.where(lse < -1e29, 0.0, lse)
+        out, lse = out.astype(lse.dtype), jnp.where(lse < -1e29, 0.0, lse)
         return (out * d_out).sum() + (lse * d_lse).sum(), {"out": out, "lse": lse}
 
     with jax.set_mesh(mesh):

@@ -206,7 +206,7 @@ def test_vmap_of_grad(implementation):
         ({"q": np.ones((2, 11, 4, 8), np.float32)}, "multiple of the KV heads"),
         ({"q": np.ones((2, 11, 6, 4), np.float32)}, "agree in batch and width"),
         ({"v": np.ones((2, 10, 3, 5), np.float32)}, "k and v must agree"),
-        ({"v": np.ones((2, 11, 3, 5), np.float16)}, "must all be"),
+        ({"v": np.ones((2, 11, 3, 5), np.int32)}, "must be float32"),
         ({"encoding": pe.PoPE()}, "needs params shaped"),
         ({"encoding": pe.PoPE(), "params": {"phase": np.zeros((3, 8))}}, r"\(6, 8\)"),
         ({"encoding": pe.RoPE}, "must be an instance"),

@@ -120,7 +120,7 @@ def test_a_misspelt_implementation_gets_a_hint():
 
 def test_a_fall_to_xla_on_a_card_is_logged_once_with_each_reason_and_its_remedy(install, caplog):
     install("NVIDIA L4", "8.9")
-    dispatch._warn_once.cache_clear()
+    dispatch.warn_once.cache_clear()
     x = jax.ShapeDtypeStruct((1, 4, 1, 8), "float32")
     for implementation in (None, None, "xla"):
         jax.eval_shape(lambda x, name=implementation: pe.attention(x, x, x, implementation=name), x)

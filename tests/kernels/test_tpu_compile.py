@@ -35,7 +35,7 @@ def lower(
     mesh, encoding, length, *, kv_length=None, widths=(128, 128), dtype="bfloat16", given=(), **options
 ):
     """Both passes over four chips, each with a sequence. `given` names integer arguments to pass as well."""
-    kv_length, options = kv_length or length, {"is_causal": True, **options}
+    kv_length, options = kv_length or length, {"is_causal": True, "num_heads": 4, **options}
 
     def like(*shape, dtype=dtype):
         return jax.ShapeDtypeStruct((4, *shape), dtype, sharding=jax.NamedSharding(mesh, jax.P("batch")))

@@ -135,7 +135,7 @@ def test_attention_in_someone_elses_sharded_code(style):
     params = encoding.init(jax.random.key(0), num_heads=4, head_dim=8)
 
     def attend(q, params, **options):
-        return pe.attention(q, q, q, encoding=encoding, params=params, is_causal=True, **options)
+        return pe.attention(q, q, q, encoding=encoding, params=params, is_causal=True, num_heads=4, **options)
 
     def gradients(attend, q):
         return jax.tree.leaves(

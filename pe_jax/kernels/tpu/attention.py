@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pe_jax.kernels import chips, residuals
-from pe_jax.kernels.call import NOT_DENSE, Operands, Options, Result, unserved
+from pe_jax.kernels.call import NOT_DENSE, Operands, Options, Result, in_32_bits, unserved
 from pe_jax.kernels.tpu.backward import backward
 from pe_jax.kernels.tpu.forward import Outputs, forward
 from pe_jax.kernels.tpu.plan import LIMITS, Inputs, Plan, Schedule, lay_out
@@ -39,6 +39,7 @@ def obstacle(chip: str, options: Options, operands: Operands) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
+@in_32_bits
 def _misfit(chip: str, options: Options, structure: Any, shapes: tuple) -> str | None:
     """Lays the call out without computing anything. That is too slow to repeat in each eager call."""
     try:
@@ -50,6 +51,7 @@ def _misfit(chip: str, options: Options, structure: Any, shapes: tuple) -> str |
     return None
 
 
+@in_32_bits
 def attend(options: Options, operands: Operands) -> Result:
     """Flash attention, with the encoding's hooks inside the kernels."""
     length = operands.q.shape[1]
@@ -62,11 +64,13 @@ def _flash(plan: Plan, inputs: Inputs, schedule: Schedule) -> Outputs:
     return forward(plan, inputs, schedule)
 
 
+@in_32_bits
 def _flash_forward(plan: Plan, inputs: Inputs, schedule: Schedule) -> tuple[Outputs, _Residuals]:
     outputs = Outputs(*residuals.named(*forward(plan, inputs, schedule)))
     return outputs, (inputs, schedule, outputs)
 
 
+@in_32_bits
 def _flash_backward(plan: Plan, saved: _Residuals, d_outputs: Outputs) -> tuple[Inputs, None]:
     return backward(plan, *saved, d_outputs), None
 

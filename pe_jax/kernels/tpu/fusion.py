@@ -77,7 +77,8 @@ def vector_hook(options: Options, operands: Operands, name: str, block: int) -> 
         params, head = early["head"]
         return getattr(options.encoding, name)(params, x, early["positions"], options.context(head))
 
-    return _fuse(hook, operands, x.shape[2], {"positions": positions}, (block, x.shape[3]), (block, block))
+    numbers = hooks.head_numbers(name, options, operands)
+    return _fuse(hook, operands, numbers, {"positions": positions}, (block, x.shape[3]), (block, block))
 
 
 def score_hook(options: Options, operands: Operands, blocks: tuple[int, int]) -> tuple[Hook, list[Table]]:
@@ -101,19 +102,18 @@ def score_hook(options: Options, operands: Operands, blocks: tuple[int, int]) ->
             return options.encoding.score(params, logits, *tile, options.context(head))
         return hooks.score(options, params, logits, *tile, head)
 
-    return _fuse(hook, operands, heads, groups, blocks, blocks)
+    return _fuse(hook, operands, hooks.head_numbers("score", options, operands), groups, blocks, blocks)
 
 
 def _fuse(
     hook: Callable[[dict[str, PyTree], Array], Array],
     operands: Operands,
-    heads: int,
+    numbers: Array,  # of the heads, in the model
     groups: dict[str, _Group],
     shape: tuple[int, int],
     blocks: tuple[int, int],
 ) -> tuple[Hook, list[Table]]:
     block = {"rows": blocks[0], "cols": blocks[1]}
-    numbers = operands.first_head // (operands.q.shape[2] // heads) + jnp.arange(heads, dtype=jnp.int32)
     split = {name: _in_blocks(group.values, block[str(group.along)]) for name, group in groups.items()}
     early = {"head": (operands.params, Like((), jnp.int32))}
     early |= jax.tree.map(lambda x: Like(x.shape[3:], x.dtype), split)

@@ -171,7 +171,7 @@ def _fit(
         query=query,
         key=key,
         score=score,
-        precision=_precision(operands.q),
+        precision=_precision(options, operands.q),
         limits=limits,
     )
 
@@ -240,8 +240,7 @@ def _whole(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _precision(x: Array) -> lax.Precision:
-    """Float32 products follow `jax.default_matmul_precision`, rounded up to one that Mosaic has."""
-    asked = jax.config.values["jax_default_matmul_precision"]
-    usual = x.dtype != jnp.float32 or asked in (None, "default", "bfloat16")
+def _precision(options: Options, x: Array) -> lax.Precision:
+    """Float32 products follow the call's precision, rounded up to one that Mosaic has."""
+    usual = x.dtype != jnp.float32 or options.precision in (None, "default", "bfloat16")
     return lax.Precision.DEFAULT if usual else lax.Precision.HIGHEST

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -50,8 +49,8 @@ def attend(options: Options, operands: Operands) -> Result:
 
     some, _ = masks.blocks(options, padded, plan.block_q, plan.block_k)
     head_numbers = jnp.broadcast_to(first_head + jnp.arange(heads, dtype=jnp.int32), (batch, heads))
-    example_and_head = np.moveaxis(np.indices((batch, heads), np.int32), 0, 2)
-    dense_index = jnp.asarray(example_and_head.reshape(batch, kv_heads, -1, 2))
+    example_and_head = [lax.broadcasted_iota(jnp.int32, (batch, heads), axis) for axis in (0, 1)]
+    dense_index = jnp.stack(example_and_head, axis=2).reshape(batch, kv_heads, -1, 2)
     lanes = Lanes(
         grouped(head_numbers.reshape(batch, kv_heads, -1)), by_sequence(shift), grouped(dense_index)
     )
@@ -79,6 +78,6 @@ def attend(options: Options, operands: Operands) -> Result:
     def restore(x: Array) -> Array:  # [groups, blocks, lanes, R * block_q, ...] -> [B, T, H, ...]
         x = x.reshape(*x.shape[:3], -1, plan.block_q, *x.shape[4:])
         x = jnp.moveaxis(x, 1, 3).reshape(batch, heads, -1, *x.shape[5:])
-        return x.swapaxes(1, 2)[:, :length]
+        return lax.slice_in_dim(x.swapaxes(1, 2), 0, length, axis=1)
 
     return restore(out).astype(dtype), restore(lse)

@@ -19,7 +19,7 @@ class Window(NamedTuple):
 
     def read(self, x: Shaped[Array, "#B #H #T #S"]) -> Shaped[Array, "lanes R*T S"]:
         numbers = lax.GatherDimensionNumbers((2, 3), (0, 1), (0, 1, 2, 3))
-        sizes = 1, 1, min(self.height, x.shape[2]), min(self.width, x.shape[3])
+        sizes = 1, 1, 1 if x.shape[2] == 1 else self.height, 1 if x.shape[3] == 1 else self.width
         tile = lax.gather(x, self._corners(x), numbers, sizes, mode="promise_in_bounds")
         return lax.collapse(jnp.broadcast_to(tile, (*tile.shape[:2], self.height, self.width)), 1, 3)
 
@@ -32,4 +32,5 @@ class Window(NamedTuple):
 
     def _corners(self, x: Array) -> Int[Array, "lanes R 4"]:
         place = jnp.broadcast_to(jnp.stack([self.first_row, self.first_col]), self.dense_index.shape)
-        return jnp.where(np.array([[x.shape]]) > 1, jnp.concatenate([self.dense_index, place], axis=2), 0)
+        is_shared = np.array([[[size == 1 for size in x.shape]]])
+        return jnp.where(~is_shared, jnp.concatenate([self.dense_index, place], axis=2), 0)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pe_jax.encodings.base import Params
-from pe_jax.kernels import residuals, softmax
+from pe_jax.kernels import hooks, residuals, softmax
 from pe_jax.kernels.call import Dense, Options
 from pe_jax.kernels.xla import tiles
 from pe_jax.kernels.xla.products import of_keys, of_values, product
@@ -37,7 +37,7 @@ def attend(
             window = tiles.window(lanes, rows, tile, first_row, first_col)
             return online.update(tiles.mask(options, logits, lanes, rows, tile, dense, window), weigh_values)
 
-        zeros = jnp.zeros_like(rows.q, jnp.float32, shape=(*rows.q.shape[:-1], cols.v.shape[-1]))
+        zeros = jnp.zeros_like(rows.q, hooks.wide_dtype(rows.q), shape=(*rows.q.shape[:-1], cols.v.shape[-1]))
         out, lse = _sweep(plan, rows, cols, step, softmax.Online.start(zeros)).finish()
         return out.astype(rows.q.dtype), lse
 
@@ -49,7 +49,8 @@ def attend(
 
 
 def _forward(options: Options, plan: Plan, *inputs: Any) -> tuple:
-    result = residuals.named(*attend(options, plan, *inputs))
+    with options.products():
+        result = residuals.named(*attend(options, plan, *inputs))
     return result, (inputs, result)
 
 
@@ -100,7 +101,8 @@ def _backward(options: Options, plan: Plan, saved: tuple, cotangents: tuple[Arra
         return d_shared, (d_rows, d_cols)
 
     groups = lanes, rows, cols, lse, delta, d_out
-    (d_params, d_bias), by_token = lax.scan(one_group, _zeros((params, dense.bias)), groups)
+    with options.products():
+        (d_params, d_bias), by_token = lax.scan(one_group, _zeros((params, dense.bias)), groups)
     (d_q, d_row_side), (d_k, d_v, d_col_side) = by_token
     d_q, d_k, d_v = (x.astype(rows.q.dtype) for x in (d_q, d_k.mT, d_v.mT))
     no_rows, no_cols = jax.tree.map(lambda _: None, (rows, cols))  # the integers have no gradient
@@ -140,11 +142,11 @@ def _sweep(
 
 
 def _first_rows(plan: Plan, rows: Rows) -> Array:
-    return plan.block_q * jnp.arange(len(rows.q), dtype=jnp.int32)
+    return plan.block_q * jnp.arange(rows.q.shape[0], dtype=jnp.int32)
 
 
 def _zeros(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), tree)
+    return jax.tree.map(lambda x: jnp.zeros_like(x, hooks.wide_dtype(x)), tree)
 
 
 def _add(left: Any, right: Any) -> Any:

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from pe_jax.kernels import chips
+from pe_jax.kernels import chips, hooks
 from pe_jax.kernels.xla.tiling import BAND, VECTOR, Plan
 
-product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+def product(subscripts: str, left: Array, right: Array) -> Array:
+    """An einsum that sums in float32, or in float64 for float64."""
+    return jnp.einsum(subscripts, left, right, preferred_element_type=hooks.wide_dtype(left))
 
 
 def of_keys(
@@ -45,8 +48,8 @@ def _of_interleaved_keys(
     q: Float[Array, "lanes R D"], k: Float[Array, "B S heads D"]
 ) -> Float[Array, "lanes R S"]:
     batch, kv_length, heads, width = k.shape
-    q = q.reshape(batch, 1, heads, -1, width).astype(jnp.float32)
-    k = k[:, :, :, None].astype(jnp.float32)
+    q = hooks.widened(q.reshape(batch, 1, heads, -1, width))
+    k = hooks.widened(k[:, :, :, None])
     channels = (slice(first, first + VECTOR) for first in range(0, width, VECTOR))
     vectors = _sum(q[..., part] * k[..., part] for part in channels)
     products = lax.optimization_barrier(vectors).sum(axis=-1)
@@ -58,10 +61,10 @@ def _of_interleaved_values(
 ) -> Float[Array, "lanes R D"]:
     batch, kv_length, heads, width = v.shape
     whole = kv_length - kv_length % BAND
-    weights, v = weights[..., None], v[:, :, :, None].astype(jnp.float32)
+    weights, v = weights[..., None], hooks.widened(v[:, :, :, None])
     weight_bands, value_bands = (x[:, :whole].reshape(batch, -1, BAND, *x.shape[2:]) for x in (weights, v))
     bands = _sum(weight_bands[:, :, place] * value_bands[:, :, place] for place in range(BAND))
-    ones, bands = lax.optimization_barrier((jnp.ones((batch, 1, whole // BAND), jnp.float32), bands))
+    ones, bands = lax.optimization_barrier((jnp.ones((batch, 1, whole // BAND), v.dtype), bands))
     rest = (weights[:, whole:] * v[:, whole:]).sum(axis=1)
     total = (ones @ lax.collapse(bands, 2)).reshape(rest.shape) + rest
     return total.reshape(batch * heads, -1, width)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 
+from pe_jax.kernels import trees
 from pe_jax.kernels.call import Operands, Options
 
 VECTOR, BAND = 8, 16  # the channels and the keys that `products` takes at once from interleaved heads
@@ -39,6 +40,10 @@ def plan(platform: str, options: Options, operands: Operands) -> Plan:
     """The tiles for this call on this kind of chip."""
     batch, length, heads, _ = operands.q.shape
     _, kv_length, kv_heads, _ = operands.k.shape
+    if trees.is_symbolic(operands):  # the tiles cannot be fitted to sizes that are not known
+        block = (_CPU if platform == "cpu" else _ACCELERATOR).block
+        blocks = (_even_block(n, block) if isinstance(n, int) else block for n in (length, kv_length))
+        return Plan(batch * kv_heads, next(blocks), next(blocks), (1,))
     if length == 1 and (options.window or kv_length) >= kv_length:  # a cache is then read where it lies
         interleaved = platform == "cpu" and _is_read_interleaved(options, operands)
         return Plan(batch * kv_heads, 1, kv_length, (1,), kv_heads if interleaved else 1)

@@ -112,6 +112,7 @@ class Attention(Mixer):
             kv_segment_ids=segment_ids,
             is_causal=self.config.causal,
             window=kind.window,
+            num_heads=layer.q.shape[2],
             scale=self.config.attention_scale,
             soft_cap=self.config.attention_soft_cap,
             sink_logits=None if self.sinks is None else self.sinks[...],
