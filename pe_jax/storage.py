@@ -76,7 +76,10 @@ def names(folder: epath.Path) -> set[str]:
         if is_local(folder):
             return set(os.listdir(folder))  # noqa: PTH208
         client, prefix = fsspec.url_to_fs(os.fspath(folder))
-        return {name.rpartition("/")[2] for name in client.ls(prefix, detail=False)} - {""}
+        listed = {name.rstrip("/") for name in client.ls(prefix, detail=False)} - {
+            prefix
+        }  # less its own marker
+        return {name.rpartition("/")[2] for name in listed}
     except FileNotFoundError:
         return set()
 

@@ -67,6 +67,7 @@ class Corpus:
             self.unused["text_field"] = "the corpus has no JSON Lines, Parquet or Arrow"
         self.config = dataclasses.replace(config, **{key: getattr(DataConfig, key) for key in self.unused})
         self.files = sorted(files, key=lambda each: each[1])
+        self._sampled: division.Divided | None = None  # how it was divided, for a tokenizer to be learned
 
     def recipe(self, tokenizer_identity: object) -> tuple:
         """What a set depends on, besides the files and its parser."""
@@ -74,8 +75,8 @@ class Corpus:
 
     def sample(self, share: float = 1.0) -> list[str]:
         """Training text to learn a tokenizer from: this share of the most that one takes."""
-        with self._divided(None) as (divided, _):
-            documents = divided.documents()
+        with self._divided(None) as (self._sampled, _):
+            documents = self._sampled.documents()
         return sample((str(x) for split, pieces in documents if split == "train" for x in pieces), share)
 
     def prepared(self, tokenizer_identity: object, make_tokenizer: Callable[[], Tokenizer]) -> Dataset:
@@ -98,6 +99,9 @@ class Corpus:
         files = shards.listed(self.files)
         folder = cache.root(self.config.cache_dir) / shards.FOLDER
         with workers.Workers(folder, sum(file.size for file in files)) as pool:
+            if workers.on_every_host(self._sampled is not None) and self._sampled:
+                yield self._sampled.for_workers(pool), pool
+                return
             portable = None if tokenizer is None else shards.Portable.of(tokenizer)
             scanned = shards.scan(files, self.config.text_field, portable, pool)
             yield division.divide(self.config, self.files, scanned, pool), pool

@@ -139,6 +139,12 @@ def test_a_corpus_that_gains_a_file_tokenises_only_that(whole, tmp_path, monkeyp
     assert [text for text in seen if "MARK" in text] == DOCUMENTS[10:20]
 
 
+def test_a_corpus_is_fingerprinted_once_though_its_tokenizer_is_learned(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(json_lines(DOCUMENTS))
+    prepared(tmp_path / "a.jsonl", tmp_path / "cache", tokenizer="sentencepiece", vocab_size=300)
+    assert len(finished(tmp_path / "cache")) == 2
+
+
 def test_a_damaged_shard_does_not_reach_a_set(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(json_lines(DOCUMENTS))
     shutil.rmtree(prepared(tmp_path / "a.jsonl", tmp_path / "cache").folder)
@@ -312,3 +318,27 @@ sys.argv += ["data.cache_dir={tmp_path}/own"] * (not {is_shared} and "--host-ind
     assert min(len(first), len(second)) > 5
     assert not first & second if is_shared else first == second
     assert json.loads(outputs[0][0])[0]["hash"] == whole.hash
+
+
+@pytest.mark.system
+@pytest.mark.slow
+def test_two_hosts_of_two_prepare_parquet_from_a_bucket_into_one(whole, tmp_path, monkeypatch):
+    pytest.importorskip("moto"), pytest.importorskip("s3fs")
+    parquet(tmp_path / "a.parquet", DOCUMENTS)
+    with bucket.served(monkeypatch):
+        storage.path("s3://pod").mkdir()
+        storage.path("s3://pod/a.parquet").write_bytes((tmp_path / "a.parquet").read_bytes())
+        running = start("two hosts of two", "s3://pod/*.parquet", "s3://pod/cache")
+        outputs = [processes.finish(process) for process in running]
+        folder = storage.path(json.loads(outputs[0][0])[0]["path"])
+        assert_same(dataset.Dataset(folder), whole)
+        assert storage.names(folder.parent) == {folder.name, shards.FOLDER}
+        assert all("." in name for name in storage.names(folder.parent / shards.FOLDER))
+
+
+@pytest.mark.system
+def test_a_worker_that_is_killed_stops_the_job_with_a_message(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(json_lines(DOCUMENTS))
+    dying = "import os; shards._tokenise = lambda *_: os.kill(os.getpid(), 9)"
+    (process,) = start("two processes", tmp_path / "a.jsonl", tmp_path / "cache", dying)
+    assert "has been killed, perhaps for lack of memory. Run again" in processes.finish(process, 1)[1]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -16,6 +17,8 @@ from pe_jax.data.prepared.splits import TRAIN
 from pe_jax.data.prepared.workers import Result, Workers
 from pe_jax.data.prepared.writer import Writer
 from pe_jax.data.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
 
 Fill = Callable[[Writer], None]
 
@@ -130,6 +133,8 @@ def _write(
         fingerprints["train"] = dataclasses.replace(fingerprints["train"], stored=None)
 
     def write() -> None:
+        if in_parts:
+            log.info("  Reading the tokens once more, for the set's hash.")
         with writer.create(target, tokenizer, in_parts) as output:
             output.fingerprints = fingerprints
             fill(output)

@@ -49,6 +49,9 @@ class Divided:
     places: np.ndarray
     parted: Parted | None
 
+    def for_workers(self, workers: Workers) -> "Divided":
+        return dataclasses.replace(self, spool=Spool(self.spool.shards, workers))
+
     def record_places(self) -> np.ndarray:
         """The split of each document, with the start and the end of a parted one in its place."""
         if self.parted is None:

@@ -12,6 +12,7 @@ import io
 import logging
 import logging.handlers
 import os
+import signal
 import threading
 import time
 import uuid
@@ -239,6 +240,7 @@ def _start(parent: int, bucket_settings: Mapping[str, Any]) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and stops the workers
     threading.Thread(target=watch, daemon=True).start()
     fsspec.config.conf.update(bucket_settings)
 
