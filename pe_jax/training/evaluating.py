@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import re
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -64,7 +65,7 @@ class ListedEvaluations:
             for rows in measured if hosts.is_leader() else ():
                 results.store(self._folder / RESULTS, rows, inputs="training")
             prefix = metrics.listed_prefix(label)
-            scores |= {prefix + name: value for name, value in _scalars(evaluation, measured).items()}
+            scores |= {prefix + name: value for name, value in scalars(evaluation, measured).items()}
             scores[prefix + "seconds"] = time.perf_counter() - began
         return scores
 
@@ -119,16 +120,20 @@ class _InMemory(Wrapper):
         raise UserError("it trains a run of its own, so it cannot be part of training")
 
 
-def _scalars(evaluation: Evaluation, measured: Sequence[Rows]) -> dict[str, float]:
+def scalars(evaluation: Evaluation, measured: Sequence[Rows]) -> dict[str, float]:
     """The finite figures of the evaluation's main tables in a report, with names such as `score/mean/4096`."""
     by_variant = collections.defaultdict(list)
     for rows in measured:
         by_variant[rows[0]["variant"] or ""].append(Seed(None, rows))
-    scalars = {}
-    for table in summarise(evaluation.name(), "", evaluation.view.summary._replace(others=()), by_variant):
+    tables = summarise(evaluation.name(), "", evaluation.view.summary._replace(others=()), by_variant)
+    figures = {}
+    for number, table in enumerate(tables):
+        # A second table of one key, such as its worst beside its mean, goes by its title.
+        is_repeated = any(table.key == earlier.key for earlier in tables[:number])
+        metric = re.sub(r"\W+", "_", table.metric) if is_repeated else table.key
         for variant, estimates in table.estimates.items():
             for cell, estimate in estimates.items():
-                words = [word for word in (variant, table.key, *map(str, cell)) if word]
+                words = [word for word in (variant, metric, *map(str, cell)) if word]
                 if math.isfinite(estimate.mean):
-                    scalars["/".join(words)] = float(estimate.mean)
-    return scalars
+                    figures["/".join(words)] = float(estimate.mean)
+    return figures

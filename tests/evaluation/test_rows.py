@@ -19,10 +19,13 @@ from pe_jax.cli import main
 from pe_jax.data.prepared.dataset import Split
 from pe_jax.data.tokenizers import Bytes
 from pe_jax.evaluation import EVALUATIONS, named
+from pe_jax.evaluation.results import Result
 from pe_jax.models.heads.classifier import Classifier
 from pe_jax.models.heads.translator import Translator
 from pe_jax.models.language import LanguageModel
+from pe_jax.reports import curves, groups
 from pe_jax.runs import sources
+from pe_jax.training import evaluating
 from tests import toys
 from tests.data import test_benchmarks as samples
 
@@ -161,6 +164,14 @@ def test_python_and_the_command_give_the_pinned_rows(name, tmp_path):
         key: x if isinstance(x, str) else pytest.approx(x, rel=1e-3, abs=1e-5) for key, x in pinned.items()
     }
     assert condensed(name, rows) == close
+
+    # Whatever the evaluation, training can log its figures, and a report can plot them against the tokens trained.
+    logged = evaluating.scalars(named(name).of(options), [rows])
+    early, late = (Result("run", name, "", None, step, "same", rows) for step in (1, 2))
+    member = groups.Member("run", [late], groups.Training({}, 0, "t", "d", 1), earlier=[early])
+    tables = curves.tables({"run": [member]}, {name: named(name).view.summary})
+    means = [x.mean for table in tables for cell, x in table.estimates["run"].items() if cell[-1] == 2]
+    assert logged and sorted(logged.values()) == sorted(filter(np.isfinite, means))
 
 
 def test_no_evaluation_is_left_out():
