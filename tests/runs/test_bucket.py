@@ -11,10 +11,11 @@ import fsspec
 import numpy as np
 import pytest
 
+import pe_jax as pe
 from pe_jax import storage
 from pe_jax.cli import main
 from pe_jax.errors import RunError, UserError
-from pe_jax.runs import checkpoints, lock, metrics
+from pe_jax.runs import checkpoints, heartbeat, lock, metrics
 from tests import bucket, processes
 from tests.runs.test_checkpoints import newest, save
 
@@ -80,6 +81,9 @@ def test_the_whole_life_of_a_run(tiny, root, store, other, tmp_path, monkeypatch
     unbroken, results = losses(folder), (folder / "results/length.json").read_text()
     assert checkpoints.steps(folder / "checkpoints") == [4, 8]
     assert other.find(f"{folder}/checkpoints/12")
+    with heartbeat.beating(folder, 9, 12):
+        assert [(row["state"], row["step"]) for row in pe.status(root / "runs")] == [("running", 9)]
+    assert [(row["state"], row["saved_step"]) for row in pe.status(root / "runs")] == [("stopped", 8)]
 
     damage(other, f"{folder}/checkpoints/8/weights")
     mark_folders(other, root)

@@ -244,6 +244,17 @@ def test_a_profile_has_the_chosen_steps_and_no_others(watched):
 
 
 @pytest.mark.slow
+def test_fine_tuning_is_evaluated_from_before_its_first_step(command, watched, tmp_path):
+    tuning = f"init_from={watched}", "train.lora=2", "train.learning_rate=0.01", "train.profile=false"
+    assert main([*command, f"run_dir={tmp_path}", *tuning]) == 0
+    losses = logged(tmp_path, "eval/scaled/loss/16")
+    assert losses.pop(0) == pytest.approx(logged(watched, "validation_loss/16")[12], abs=1e-6)
+    assert losses[12] < losses[4]
+    rows = pe.evaluate("length", tmp_path, step="all", lengths=16, tokens=32)
+    assert {row["step"]: row["loss"] for row in rows} == pytest.approx(losses, abs=1e-6)
+
+
+@pytest.mark.slow
 @pytest.mark.peer
 def test_ruler_and_the_harness_in_training(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` reports each load over the network
