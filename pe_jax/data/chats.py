@@ -45,7 +45,7 @@ def prepared(data: DataConfig, template: Template | None) -> Dataset:
         def rows(files: Sequence[epath.Path]) -> Iterator[Row]:
             return (row for file in files for row in conversations.read(file, tokenizer.vocab_size))
 
-        places, known = _divided(rows(training), rows(validation), data)
+        places, known = _divided(rows(training), rows(validation), data, takes_turns=not validation)
         for split in (splits.TRAIN, splits.VALIDATION):
             writer.fingerprints[splits.NAMES[split]] = known[places == split]
         tokenised = _tokenised(filter(_has_reply, rows([*training, *validation])), template, tokenizer)
@@ -74,20 +74,23 @@ def _files(path: str, data: DataConfig) -> tuple[list[epath.Path], list[epath.Pa
 
 
 def _divided(
-    training: Iterator[Row], validation: Iterator[Row], data: DataConfig
+    training: Iterator[Row], validation: Iterator[Row], data: DataConfig, *, takes_turns: bool
 ) -> tuple[np.ndarray, Fingerprints]:
     """The split of each conversation that has a reply, and its fingerprint. No copy crosses the splits."""
     parts, sizes = zip(*(fingerprints.of(_contents(rows), 0) for rows in (training, validation)), strict=True)
     require(len(parts[0]), f"{data.path} has no conversation with a reply by the assistant")
+    require(takes_turns or len(parts[1]), "the validation files have no conversation with a reply")
 
     def turn(numbers: np.ndarray) -> np.ndarray:
         has_turn = numbers < _MOST_HELD_OUT * data.hold_out_every
         return np.where(has_turn, splits.turns(numbers, data.hold_out_every), splits.TRAIN)
 
     known = Fingerprints.joined(parts)
-    numbers, takes_turns = np.arange(len(known)), np.full(len(known), len(parts[1]) == 0)
-    places = np.where(takes_turns, turn(numbers), numbers >= len(parts[0]))
-    places = splits.separated(known, np.concatenate(sizes), places, takes_turns, turn)
+    numbers = np.arange(len(known))
+    places = (
+        turn(numbers) if takes_turns else np.where(numbers < len(parts[0]), splits.TRAIN, splits.VALIDATION)
+    )
+    places = splits.separated(known, np.concatenate(sizes), places, np.full(len(known), takes_turns), turn)
     splits.require_both(places, data.path)
     return places, known
 

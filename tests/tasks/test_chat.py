@@ -140,7 +140,7 @@ def test_rows_of_ids_keep_their_labels_and_need_no_template(base, tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"text": "a"}, r"line 1: expected 'messages'.*its fields are \['text'\]"),
+        ({"text": "a"}, r"line 1: expected 'messages'.*have a value are \['text'\]"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, r"role in .*line 1, messages\[0\]"),
         ({"messages": [{"role": "user"}]}, "expected a 'role' and a 'content'"),
         ({"messages": turns([{"type": "image"}], "a")}, "only text can be trained on"),
@@ -153,6 +153,13 @@ def test_rows_of_ids_keep_their_labels_and_need_no_template(base, tmp_path):
 def test_a_bad_row_is_named(base, tmp_path, row, message):
     with pytest.raises(pe.UserError, match=message):
         task(base, write(tmp_path / "a.jsonl", [row])).size("train")
+
+
+def test_an_empty_validation_file_is_not_replaced_by_training_data(base, tmp_path):
+    write(tmp_path / "train.jsonl", ({"messages": x} for x in conversations(4)))
+    write(tmp_path / "validation.jsonl", [])
+    with pytest.raises(pe.UserError, match="validation files have no conversation"):
+        task(base, tmp_path).size("train")
 
 
 def test_a_model_without_a_template_says_what_to_set(base, tmp_path):

@@ -39,9 +39,10 @@ def read(path: epath.Path, vocab_size: int) -> Iterator[Conversation | Tokenised
         elif row.keys() & _LISTS or ("prompt" in row and row.keys() & _COMPLETIONS):
             yield _conversation(_plain(row), where)
         else:
+            fields = [name for name in record if name in row or name not in _FIELDS]
             raise UserError(
                 f"{where}: expected 'messages', or 'prompt' and 'completion', or 'input_ids' and 'labels', "
-                f"and its fields are {list(record)}"
+                f"and the fields that have a value are {fields}"
             )
 
 
@@ -81,7 +82,8 @@ def _message(given: Any, where: str) -> Message:
     message = {_SHAREGPT.get(key, key): value for key, value in given.items() if value is not None}
     has_content = "content" in message or "tool_calls" in message
     require(
-        "role" in message and has_content, f"{where}: expected a 'role' and a 'content', not {list(given)}"
+        "role" in message and has_content,
+        f"{where}: expected a 'role' and a 'content', and it has {list(message)}",
     )
     require_choice(f"role in {where}:", role := str(message["role"]).strip().lower(), _ROLES)
     return message | {"role": _ROLES[role], "content": _content(message.get("content", ""), where)}
