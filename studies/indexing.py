@@ -1,6 +1,6 @@
 """Runs one experiment on Indirect Indexing, for docs/results/pope.md. Run it again to resume.
 
-    python studies/indexing.py EXPERIMENT [--runs FOLDER] [--report] [KEY=VALUE ...]
+    python studies/indexing.py EXPERIMENT [--runs FOLDER] [--seeds N] [--report] [KEY=VALUE ...]
 
 The arms take turns, seed by seed, so whatever has finished is a fair comparison. A run ends early once it has solved
 the task. The curves go to FOLDER/EXPERIMENT, and a table is printed. With --report nothing is trained, and the
@@ -48,10 +48,10 @@ def task(shortest: int, longest: int, shift: int, spelling: str) -> Settings:
 
 
 EXPERIMENTS = {
-    "headline": Experiment(both({}), seeds=5),
+    "headline": Experiment(both({}), seeds=3),
     "controls": Experiment(
         {"Half RoPE": {"model.encoding": "rope(fraction=0.5)"}, "Learned": {"model.encoding": "learned"}},
-        seeds=2,
+        seeds=3,
     ),
     "rates": Experiment(
         both({"train.learning_rate": 2e-3}, " at 0.002") | both({"train.learning_rate": 8e-3}, " at 0.008"),
@@ -145,6 +145,7 @@ def main() -> None:
     parser.add_argument("experiment", choices=EXPERIMENTS)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="for every run, as in a rehearsal")
     parser.add_argument("--runs", type=Path, default=ROOT / "runs/studies/indexing")
+    parser.add_argument("--seeds", type=int, help="default: as many as fit in three core-hours")
     parser.add_argument("--report", action="store_true", help="train nothing, and store the curves so far")
     arguments = parser.parse_intermixed_args()
     name, experiment = arguments.experiment, EXPERIMENTS[arguments.experiment]
@@ -152,7 +153,7 @@ def main() -> None:
 
     cpu.keep_freed_memory()  # as `pe-jax train` does
     points = []
-    for seed in range(experiment.seeds):
+    for seed in range(arguments.seeds or experiment.seeds):
         for arm, settings in experiment.arms.items():
             folder = arguments.runs / name / arm.replace(" ", "_") / f"seed={seed}"
             if not arguments.report:
