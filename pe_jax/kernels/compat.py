@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import core
+from jax._src import config, core
 from jaxtyping import Array
 
 # Before 0.12, Mosaic GPU's interpreter has no wgmma with an operand in registers.
@@ -23,6 +23,11 @@ def vmapped_axes() -> frozenset[Any]:
     """The mesh's axes that split a dimension which an enclosing `jax.vmap` maps over."""
     axes = core.get_axis_env()
     return axes.explicit_mesh_axis_names | axes.spmd_axis_names
+
+
+def without_checking_vma() -> Any:
+    """A context in which code is traced as in `jax.shard_map(..., check_vma=False)`."""
+    return config._check_vma(False)
 
 
 def mosaic_gpu() -> Any:

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array
 
 from pe_jax.errors import UserError
 from pe_jax.kernels import trees
@@ -17,17 +16,7 @@ from pe_jax.kernels.call import Operands
 
 def refused(operands: Operands) -> Operands:
     """The operands, unchanged. Differentiating them in forward mode raises."""
-    return trees.with_floats(operands, jax.tree.map(_identity, trees.floats(operands)))
-
-
-@jax.custom_jvp
-def _identity(x: Array) -> Array:
-    return x
-
-
-@_identity.defjvp
-def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return _identity(*primals), _tangent.bind(*tangents)
+    return trees.with_floats(operands, jax.tree.map(_identity.bind, trees.floats(operands)))
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -43,3 +32,11 @@ _tangent.def_impl(_refuse)
 mlir.register_lowering(_tangent, _refuse)
 ad.deflinear2(_tangent, lambda cotangent, _: [cotangent])
 batching.primitive_batchers[_tangent] = _refuse
+
+# A `jax.custom_jvp` would not do here: under `jax.grad(jax.vmap(...))`, its rule would be batched.
+_identity = core.Primitive("attention_input")
+_identity.def_abstract_eval(lambda x: x)
+_identity.def_impl(lambda x: x)
+mlir.register_lowering(_identity, lambda _, x: [x])
+ad.defjvp(_identity, lambda tangent, _: _tangent.bind(tangent))
+batching.defvectorized(_identity)

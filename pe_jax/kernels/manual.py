@@ -11,13 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
+from jax.extend import core
+from jax.interpreters import mlir
 from jaxtyping import Array, PyTree
 
 from pe_jax.encodings.base import Context
 from pe_jax.encodings.checks import Checks, integers, require_shape
 from pe_jax.encodings.compose import users_own
 from pe_jax.errors import require
-from pe_jax.kernels import hooks, reference, residuals, trees
+from pe_jax.kernels import compat, hooks, reference, residuals, trees
 from pe_jax.kernels.call import Operands, Options, Result
 
 ADVICE = (
@@ -81,7 +83,7 @@ def check_shared_keys(options: Options, operands: Operands) -> None:
 def unchecked(kernel: Callable[[Operands], Result], axes: frozenset[str], operands: Operands) -> Result:
     """Runs a kernel that cannot tell JAX which of its values vary, on operands that vary over `axes`.
 
-    Each pass runs in a `jax.shard_map` of its own that does not check, and all that leaves it is marked as varying.
+    Each pass is traced without JAX's check of that, and all that leaves it is marked as varying.
     """
     return _sealed(kernel, axes, operands)
 
@@ -112,10 +114,11 @@ def _sealed(function: Callable[[PyTree], PyTree], axes: frozenset[str], inputs: 
 
     @custom_vmap
     def sealed(inputs: PyTree) -> PyTree:
-        def unmarked(inputs: PyTree) -> PyTree:
-            return function(jax.tree.map(lambda x: x[None][0], inputs))  # here an operation drops the marks
-
-        outputs = jax.shard_map(unmarked, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(inputs)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+        with compat.without_checking_vma():
+            jaxpr, out_shapes = jax.make_jaxpr(function, return_shape=True)(shapes)
+        leaves = _unchecked_call.bind(*jax.tree.leaves(inputs), jaxpr=jaxpr)
+        outputs = jax.tree.unflatten(jax.tree.structure(out_shapes), leaves)
         return trees.varying(outputs, axes)
 
     @sealed.def_vmap
@@ -125,6 +128,18 @@ def _sealed(function: Callable[[PyTree], PyTree], axes: frozenset[str], inputs: 
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     return sealed(inputs)
+
+
+def _lower(context: Any, *inputs: Any, jaxpr: core.ClosedJaxpr) -> Any:
+    with compat.without_checking_vma():
+        return mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(context.replace(avals_in=jaxpr.in_avals), *inputs)
+
+
+# Calls a program that was traced with no marks, on inputs that have them.
+_unchecked_call = core.Primitive("unchecked_call")
+_unchecked_call.multiple_results = True
+_unchecked_call.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
+mlir.register_lowering(_unchecked_call, _lower)
 
 
 def _may_vary(q: Array) -> bool:

@@ -7,7 +7,6 @@ operands, and runs the forward kernel again.
 
 import functools
 import hashlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -88,7 +87,7 @@ def _partitioned(job: _Job, operands: Operands, cotangents: Result | None) -> An
     in_labels = labels, None if cotangents is None else result_labels
     out_labels = result_labels if cotangents is None else trees.floats(labels, like=operands)
 
-    def on_device(split: Split) -> Callable[..., Any]:
+    def on_device(split: Split) -> jax.stages.Wrapped:
         function = functools.partial(_on_device, job, split, one_call)
         for _ in range(job.mapped):
             function = jax.vmap(function)

@@ -5,6 +5,7 @@ Kernels do not shard themselves, and left to the compiler their inputs would be 
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec as P
@@ -81,7 +82,8 @@ def _assumed(split: Split, operands: Operands) -> Split:
 
     for axis in split.unknown:
         name = dimension_for(axis)
-        split = split._replace(**{name: (*getattr(split, name), axis)})
+        extended: dict[str, Any] = {name: (*getattr(split, name), axis)}
+        split = split._replace(**extended)
     spec = P(split.batch or None, split.queries or None, split.heads or None)
     dispatch.warn_once(
         f"Attention cannot see how Auto axes split q here, and assumes {spec}. "

@@ -276,4 +276,4 @@ def test_forward_mode_names_the_implementation_that_has_it():
         with pytest.raises(pe.UserError, match="implementation='reference'"):
             derivative(q)
     forward = jax.jit(jax.jacfwd(functools.partial(loss, implementation="reference")))(q)
-    assert_close(forward, jax.jit(jax.grad(loss))(q))
+    assert_close(forward, jax.jit(jax.grad(lambda k: jax.vmap(loss)(k[None]).sum()))(q))
