@@ -1,7 +1,7 @@
 """Fourier position embedding (Hua et al. 2024, arXiv 2412.17739), whose random coefficients are frozen.
 
 pe-jax check --encoding examples/encodings/fope.py:FoPE
-pe-jax train quickstart model.encoding=examples/encodings/fope.py:FoPE
+pe-jax train model.encoding=examples/encodings/fope.py:FoPE
 """
 
 import dataclasses

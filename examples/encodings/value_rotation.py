@@ -1,7 +1,7 @@
 """Values that carry relative position, by the `value` and `output` hooks.
 
 pe-jax check --encoding examples/encodings/value_rotation.py:ValueRotation
-pe-jax train quickstart model.encoding=rope+examples/encodings/value_rotation.py:ValueRotation
+pe-jax train model.encoding=rope+examples/encodings/value_rotation.py:ValueRotation
 """
 
 import dataclasses
