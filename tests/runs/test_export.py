@@ -158,6 +158,9 @@ def test_an_export_with_our_own_file_opens_again(tmp_path, monkeypatch):
         ({"encoding": "t5+rope(scaling=dynamic(original_length=8))"}, "RoPE changes with the length"),
         ({"encoding": "rope+chunk(4)"}, r"model.encoding=rope\+chunk\(4\) in"),
         ({"encoding": "rope(scaling=yarn(original_length=8))"}, "needs its factor"),
+        ({"encoding": "pope+canon"}, r"model.encoding=pope\+canon"),
+        ({"encoding": "delta, pope", "layers": 2}, "model.encoding=.*delta"),
+        ({"encoding": "kda, pope", "layers": 2}, "model.encoding=.*kda"),
         ({"encoding": "pope", "sinks": True}, "model.sinks=True in"),
     ],
 )

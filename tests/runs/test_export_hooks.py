@@ -74,6 +74,7 @@ def other_models():
     yield gemma | {"encoding": "t5", "attention_soft_cap": 2.0, "logit_soft_cap": 3.0, "attention_scale": 0.3}
     yield {"encoding": "pope", "block": "output_norm", "qk_norm": "whole", "mlp": "squared_relu"}
     yield {"encoding": "alibi", "block": "parallel", "mlp": "exact_gelu", "embedding": "normed"}
+    yield {"encoding": "hope+alibi", "head_dim": 16}
     yield {"encoding": "kerple(form=power)", "block": "post_norm"}
     scaled = "rope(fraction=0.5, layout=interleaved, scaling=yarn(factor=4, original_length=8))"
     yield {

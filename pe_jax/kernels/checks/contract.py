@@ -93,7 +93,7 @@ class _Probe:
 
     def frozen(self) -> tuple:
         """For each of `params`, whether the hooks read it only under `stop_gradient`."""
-        inputs = self.x, self.positions, np.ones_like(self.positions)
+        inputs: tuple = self.x, self.positions, np.ones_like(self.positions)
         return frozen.mask(lambda params: self.run(params, *inputs), self.params)
 
     def output(self, x: Any = None, positions: Any = None, segments: Any = None) -> np.ndarray:
@@ -124,9 +124,8 @@ def _learns(probe: _Probe) -> None:
     stride = max(min(probe.sizes.length, probe.limit) // probe.length, 1)
     # A parameter may act only at a distance.
     positions = probe.positions * np.array([[1], [stride]], np.int32)
-    grad = unoptimised.jit(
-        jax.grad(lambda *inputs: jnp.sin(probe.run(*inputs, positions, segments)).sum(), (0, 1))
-    )
+    places: tuple = positions, segments
+    grad = unoptimised.jit(jax.grad(lambda params, x: jnp.sin(probe.run(params, x, *places)).sum(), (0, 1)))
     gradients, d_x = grad(probe.params, probe.x)
     if not all(np.isfinite(g).all() for g in jax.tree.leaves((gradients, d_x))):
         raise Violation("a gradient is not finite; `score` and `lag_bias` must be finite on masked pairs too")

@@ -54,8 +54,8 @@ def expression(program: Program, name: str, inputs: list[Value], params: dict[st
             array, bound = (y, x) if x.is_number else (x, y)
             return f"{tensor(array)}.clamp({'min' if name == 'max' else 'max'}={operand(bound)})"
         case "clamp":
-            low, array, high = map(tensor, inputs)
-            return f"torch.clamp({array}, {low}, {high})"
+            low, clamped, high = map(tensor, inputs)
+            return f"torch.clamp({clamped}, {low}, {high})"
         case "integer_pow":
             return f"{tensor(x)} ** {params['y']}"
         case "round" if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:

@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from pe_jax.encodings.base import Context, Encoding, Layer, Tokens
 from pe_jax.encodings.compose import Composite, walk
+from pe_jax.encodings.lag_profile import LagProfile
 from pe_jax.encodings.limits import LONGEST
 from pe_jax.encodings.xpos import XPos
 from pe_jax.errors import UserError, require
@@ -25,6 +26,7 @@ Flat = dict[str, Any]  # the leaves of a tree, by their `flat_name`
 Method = tuple[str, Callable, dict[str, Any]]  # a name, a function, and its arguments' shapes
 
 _LACKING = "tag", "transform", "attend", "visit"
+_ONLY_FOR_SPEED = {(LagProfile, "attend")}  # the other hooks give the same result without these
 
 
 def flat_name(path: str) -> str:
@@ -64,7 +66,8 @@ def _refuse_what_torch_lacks(encoding: Encoding) -> None:
     ):  # the innermost first, so that the message names the culprit
         name = type(part).__name__
         for hook in _LACKING:
-            require(not part.has(hook), f"{name} has the hook {hook}, which exports lack")
+            is_optional = (type(part), hook) in _ONLY_FOR_SPEED
+            require(is_optional or not part.has(hook), f"{name} has the hook {hook}, which exports lack")
         require(not part.stream_width, f"{name} has a block of its own, which exports lack")
         # XPos only moves the point at which its factors are 1, and that cancels in the logits.
         require(

@@ -130,7 +130,7 @@ def scatter(
         indices,
         shape,
         index_shape,
-        dimension_numbers=lax.GatherDimensionNumbers(*dims),
+        dimension_numbers=lax.GatherDimensionNumbers._make(dims),
         slice_sizes=tuple(1 if axis in dropped else next(window) for axis in range(len(shape))),
         mode=mode if mode == lax.GatherScatterMode.CLIP else lax.GatherScatterMode.FILL_OR_DROP,
         fill_value=0,

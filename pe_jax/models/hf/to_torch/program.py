@@ -112,7 +112,8 @@ class Program:
             for used in _references(expressions[index]) if index in users else ():
                 users[used] += users[index] if index in views else [self._labels[index]]
 
-        statements, written, taken = [], {}, _RESERVED | set(arguments)
+        statements, taken = [], _RESERVED | set(arguments)
+        written: dict[int, str] = {}
 
         def filled(expression: str) -> str:
             text = _REFERENCE.sub(lambda match: f"({written[int(match[1])]})", expression)

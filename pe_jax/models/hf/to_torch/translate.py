@@ -59,7 +59,7 @@ def method(name: str, function: Callable, arguments: Mapping[str, Any], constant
         for axis, size in enumerate(value.shape):
             if jax.export.is_symbolic_dim(size):
                 definitions.setdefault(str(size), f"{value.code}.shape[{axis}]")
-    body = program.body(repr(structure.unflatten(returned)), [*arguments, *definitions])
+    body = program.body(repr(jax.tree.unflatten(structure, returned)), [*arguments, *definitions])
     words = set(re.findall(r"\w+", "\n".join(body)))
     lines = [f"{word} = {source}" for word, source in definitions.items() if word in words] + body
     return "\n    ".join([f"def {name}(self, {', '.join(arguments)}):", *lines])
