@@ -104,6 +104,23 @@ def test_frozen_matrices_are_held_in_bfloat16_only_where_that_changes_nothing(se
         assert shapes["body.norm.scale"].dtype == "float32"
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        "train.optimizer=muon model.dtype=bfloat16 model.remat=true",
+        "train.optimizer=adafactor train.accumulate=2 model.encoding=[delta,rope]",
+        "task=attention_transfer model.encoding=pope train.fresh_rate=2",
+        "task=masked model.causal=false",
+    ],
+)
+def test_a_step_gives_back_only_what_trains(settings, changes):
+    new = program(*settings, *changes.split())
+    state, _ = new.lower()[0].out_info
+    assert state.weights.keys() == new.state.weights.keys()
+    assert state.weights.keys().isdisjoint(new.frozen.shapes)
+    assert {x.dtype.name for x in state.weights.values()} == {"float32"}
+
+
 def test_an_opened_run_is_the_function_that_was_trained(trained, base):
     trainer, _ = trained
     opened, checkpoint = pe.runs.load(trainer.config.run_dir), saved(trainer)

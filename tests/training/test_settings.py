@@ -312,14 +312,14 @@ def files(tiny, tmp_path_factory):
     }
 
 
-# One task for each set of options. Those of positions, music and images are in tests/tasks/.
+# One task for each set of options. Those of positions, chat, music and images are in tests/tasks/.
 @pytest.mark.parametrize(
     "name",
     list(
         {
             tuple(values.keys(cls.Config)): name
             for name, cls in TASKS.items()
-            if name not in ("language", "jsb", "midi", "image", "compass")
+            if name not in ("language", "chat", "jsb", "midi", "image", "compass")
         }.values()
     ),
 )
