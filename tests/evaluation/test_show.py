@@ -55,7 +55,7 @@ def test_an_object_of_ones_own():
 def test_every_encoding_is_shown_with_its_own_wavelengths(name):
     (row,) = pe.show(name, **SIZES)
     assert np.isfinite([row["matching"], row["random"]]).all()
-    count = {"rope": 4, "xpos": 4, "pope": 8, "sinusoidal": 8, "xl": 8, "sipe": 8}.get(name, 0)
+    count = {"rope": 4, "hope": 1, "xpos": 4, "pope": 8, "sinusoidal": 8, "xl": 8, "sipe": 8}.get(name, 0)
     if name in ENCODINGS:
         np.testing.assert_allclose(
             row["wavelengths"], 2 * np.pi * 1e4 ** np.linspace(0, 1, count, False), 1e-3
