@@ -30,7 +30,7 @@ FUNCTIONS = {
     ),
     "activations": lambda x, n: [
         getattr(jax.nn, name)(x)
-        for name in (*elementwise.COMPOUND, "gelu", "softmax")
+        for name in (*sorted(elementwise.COMPOUND), "gelu", "softmax")
         if hasattr(jax.nn, name)
     ],
     "integers": lambda x, n: (
