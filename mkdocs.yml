@@ -30,6 +30,7 @@ nav:
   - Guides:
       - guides/attention.md
       - guides/flax.md
+      - guides/other-models.md
       - guides/adding-an-encoding.md
       - guides/seeing-an-encoding.md
       - guides/python.md

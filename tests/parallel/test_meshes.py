@@ -19,6 +19,7 @@ from pe_jax.encodings.nope import in_attention
 from pe_jax.encodings.parse import parse
 from pe_jax.kernels import dispatch, gpu
 from pe_jax.kernels.checks import parity
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.skipif(jax.device_count() != 8, reason="needs JAX_NUM_CPU_DEVICES=8")
 
@@ -358,3 +359,24 @@ def test_shards_that_share_keys_which_they_would_misread_are_refused(encoding, k
     sharded = in_shard_map(numbered(encoding), kv_spec=P("x"))
     with pytest.raises(pe.UserError, match="cannot tell which KV head"):
         jax.eval_shape(sharded, {}, *normal((2, 4, 8, 8), *[(2, 4, kv_heads, 8)] * 2))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:(keras|equinox)")
+def test_the_guide_to_other_models_runs(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    for package in ("equinox", "keras"):
+        pytest.importorskip(package)
+    page = (ROOT / "docs/guides/other-models.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope := {"__name__": __name__})
+
+    for name in ("on_mesh", "stated", "by_hand"):
+        assert scope[name].addressable_shards[0].data.shape == (4, 32, 2, 16)
+        assert_close(scope[name], scope["out"])
+    assert np.abs(scope["gradients"].params["phase"]).max() > 0
+    first, *_, last = scope["history"].history["loss"]
+    assert last < first
+    assert scope["model"].output_shape == (None, None, 4, 16)
+    initial = scope["pope"].init(jax.random.key(0), num_heads=4, head_dim=16)["phase"]
+    phase = scope["model"].layers[-1].phase.value
+    assert np.any(phase != initial) and phase.max() <= 0
