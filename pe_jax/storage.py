@@ -75,7 +75,7 @@ def names(folder: epath.Path) -> set[str]:
     try:
         if is_local(folder):
             return set(os.listdir(folder))  # noqa: PTH208
-        client, prefix = fsspec.url_to_fs(os.fspath(folder))
+        client, prefix = fsspec.core.url_to_fs(os.fspath(folder))
         listed = {name.rstrip("/") for name in client.ls(prefix, detail=False)} - {
             prefix
         }  # less its own marker
@@ -87,7 +87,7 @@ def names(folder: epath.Path) -> set[str]:
 def stamp(file: epath.Path) -> tuple:
     """What changes when a file does, even if it keeps its size and is given back its old time."""
     if not is_local(file):
-        client, name = fsspec.url_to_fs(str(file))
+        client, name = fsspec.core.url_to_fs(str(file))
         return str(file), client.ukey(name)
     status = Path(file).stat()
     return str(resolved(file)), status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -99,7 +99,7 @@ def read(file: str | os.PathLike, start: int = 0, stop: int | None = None) -> by
         with open(file, "rb") as reader:  # noqa: PTH123
             reader.seek(start)
             return reader.read(-1 if stop is None else stop - start)
-    client, name = fsspec.url_to_fs(os.fspath(file))
+    client, name = fsspec.core.url_to_fs(os.fspath(file))
     try:
         return client.cat_file(name, start=start or None, end=stop)
     except FileNotFoundError:
@@ -126,7 +126,7 @@ def move(folder: epath.Path, target: epath.Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         folder.rename(target)
         return
-    client, source = fsspec.url_to_fs(os.fspath(folder))
+    client, source = fsspec.core.url_to_fs(os.fspath(folder))
     for name in client.find(source):
         if not name.endswith("/"):
             client.cp_file(name, f"{target}{name.removeprefix(source)}")
