@@ -130,7 +130,7 @@ def _packed(sizes: np.ndarray, length: int) -> list[Packed]:
         size = int(sizes[number])
         place = bisect.bisect_left(rooms, size)
         if place == len(rooms):
-            room, example = length, []
+            room, example = length, Packed()
             examples.append(example)
         else:
             room = rooms[place]

@@ -188,6 +188,7 @@ def test_what_cannot_apply_is_refused(settings, changes, message):
 
 
 def test_a_stored_run_of_format_2_opens(tmp_path, monkeypatch):
+    pytest.importorskip("safetensors")
     monkeypatch.chdir(shutil.copytree(processes.ROOT / "tests/runs/format-2", tmp_path / "stored"))
     expected = json.loads((tmp_path / "stored/expected.json").read_text())
     np.testing.assert_allclose(pe.runs.load("run").logits(TOKENS)[0, -1, :8], expected["logits"], atol=1e-4)
