@@ -139,6 +139,14 @@ def test_the_indexing_table_counts_the_seeds_that_solve_the_task():
     ]
 
 
+def test_the_indexing_table_of_the_manual_is_that_of_the_stored_curves():
+    stored_points = csv.DictReader((ROOT / "studies/results/indexing_headline.csv").read_text().splitlines())
+    numbers = {"seed": int, "step": int, "validation_accuracy": float, "test_accuracy": float}
+    points = [row | {key: kind(row[key]) for key, kind in numbers.items()} for row in stored_points]
+    table = runpy.run_path(str(ROOT / "studies/indexing.py"))["table"](points)
+    assert table in (ROOT / "docs/results/pope.md").read_text()
+
+
 def test_every_indexing_experiment_has_just_the_length_that_it_needs():
     for experiment in runpy.run_path(str(ROOT / "studies/indexing.py"))["EXPERIMENTS"].values():
         for settings in experiment.arms.values():
