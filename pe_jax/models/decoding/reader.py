@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from pe_jax import waiting
 from pe_jax.data.tokenizers import Tokens
 from pe_jax.errors import require
 from pe_jax.kernels.sharded import BATCH
@@ -65,8 +66,10 @@ def read_texts(model: LanguageModel, texts: list[Tokens], room: int, chunk: int)
     is_real = padded >= 0
     tokens = np.asarray(_inputs(model, np.maximum(padded, 0), is_real.astype(np.int32)))
     reader = Reader(model.body, batch, width + room)
-    for part in np.split(np.arange(width), chunks):
-        hidden = reader.read(tokens[:, part], is_real[:, part])
+    with waiting.on("reading the prompt") as wait:
+        for done, part in enumerate(np.split(np.arange(width), chunks), 1):
+            hidden = reader.read(tokens[:, part], is_real[:, part]).block_until_ready()
+            wait.advance(done / chunks)
     return reader, hidden
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pe_jax import waiting
 from pe_jax.data import per_token
 from pe_jax.data.tokenizers import Tokens
 from pe_jax.encodings import growth
@@ -49,16 +50,18 @@ def continue_rows(
 
     is_open = np.arange(len(hidden)) < len(rows)
     outgrown = []
-    for step in range(steps):
-        following = np.asarray(next_tokens(model, hidden, sampling, seed, steps_done + step, numbers))
-        chosen = per_token.ids(following[:, 0])
-        for place in np.flatnonzero(is_open):
-            row = rows[place]
-            is_open[place] = add_token(row.number, int(chosen[place]))
-            if is_open[place] and len(row.text) + step >= holds_until:
-                is_open[place] = False
-                outgrown.append(row.number)
-        if not is_open.any():
-            break
-        hidden = reader.read(following, is_open[:, None])
+    with waiting.on("generating") as wait:
+        for step in range(steps):
+            following = np.asarray(next_tokens(model, hidden, sampling, seed, steps_done + step, numbers))
+            chosen = per_token.ids(following[:, 0])
+            for place in np.flatnonzero(is_open):
+                row = rows[place]
+                is_open[place] = add_token(row.number, int(chosen[place]))
+                if is_open[place] and len(row.text) + step >= holds_until:
+                    is_open[place] = False
+                    outgrown.append(row.number)
+            if not is_open.any():
+                break
+            hidden = reader.read(following, is_open[:, None])
+            wait.advance((step + 1) / steps)
     return outgrown
