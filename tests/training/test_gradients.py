@@ -11,6 +11,7 @@ from pe_jax.config import loading
 from pe_jax.data import per_token
 from pe_jax.encodings import ENCODINGS
 from pe_jax.models import language, sharding
+from pe_jax.models.mixers.options import PARTS
 from pe_jax.training.step import Program
 from tests import jaxprs
 
@@ -90,7 +91,7 @@ def narrow_sums(equations):
             "task.class_token=true",
             "data.vocab_size=null",
         ),
-        *[pytest.param((f"model.encoding={name}",), marks=pytest.mark.slow) for name in ENCODINGS],
+        *[pytest.param((f"model.encoding={name}",), marks=pytest.mark.slow) for name in (*ENCODINGS, *PARTS)],
     ],
     ids=" ".join,
 )
