@@ -186,23 +186,25 @@ def test_kda_matches_kimi_linear():
 def test_beam_search_finds_the_likeliest_translation_of_two_tokens():
     """With a beam for every first token it is exhaustive, so each beam must have kept its own states."""
     line = "learned(length=3)+delta+canon(sites=AC), canon"
-    config = ModelConfig(line, layers=2, width=16, heads=2, init_scale=0.5)
+    config = ModelConfig(line, layers=2, width=16, heads=2, init_scale=0.5, tie_embeddings=False)
     model = Translator(config, 5, 3, jax.random.key(0))
-    source = np.array([[0, 3, 1]], np.int32)
-    memory = model.encode(source, np.ones_like(source)), np.ones_like(source)
+    pairs = np.array([[first, second] for first in range(1, 5) for second in range(1, 5)], np.int32)
+    texts = np.pad(pairs, [(0, 0), (1, 0)])  # every source, and every candidate for its translation
 
     @jax.jit
-    def log_probabilities(tokens):
-        hidden, _ = model.body.run(tokens, TokenInfo.from_segments(tokens)._replace(encoder_output=memory))
-        return jax.nn.log_softmax(model.logits(hidden)[0])
-
-    def likelihood(words):
-        scores = log_probabilities(np.array([[0, *words, 0, 0][:3]]))
-        return sum(scores[place, word] for place, word in enumerate([*words, 0]))
+    def likelihoods(source):
+        sources, is_real = jax.numpy.tile(source, (len(texts), 1)), np.ones_like(texts)
+        info = TokenInfo.from_segments(texts)._replace(
+            encoder_output=(model.encode(sources, is_real), is_real)
+        )
+        scores = jax.nn.log_softmax(model.logits(model.body.run(texts, info)[0]))
+        return jax.numpy.take_along_axis(scores, np.roll(texts, -1, axis=1)[..., None], axis=2).sum(
+            axis=(1, 2)
+        )
 
     search = beam.Search(beams=16, penalty=20.0)  # which favours the longest
-    candidates = [[first, second] for first in range(1, 5) for second in range(1, 5)]
-    assert beam.translate(model, list(source), 0, search) == [max(candidates, key=likelihood)]
+    expected = [pairs[np.argmax(likelihoods(source))].tolist() for source in texts]
+    assert beam.translate(model, list(texts), 0, search) == expected
 
 
 def test_analyses_of_attention_skip_the_layers_without_it_and_say_so(caplog, monkeypatch):
