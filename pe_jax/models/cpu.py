@@ -138,5 +138,8 @@ def _narrow_linear(x: Float[Array, "N inputs"], kernel: Float[Array, "inputs out
     return product(x, kernel).astype(x.dtype)
 
 
-# The derivative of `product` would multiply by float32 gradients.
-_narrow_linear.defjvps(lambda d_x, _, x, kernel: d_x @ kernel, lambda d_kernel, _, x, kernel: x @ d_kernel)
+@_narrow_linear.defjvp
+def _narrow_linear_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The derivative of `product` would multiply by float32 gradients. It is called here so that `remat` sees it."""
+    (x, kernel), (d_x, d_kernel) = primals, tangents
+    return product(x, kernel).astype(x.dtype), d_x @ kernel + x @ d_kernel
