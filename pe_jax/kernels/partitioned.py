@@ -69,8 +69,14 @@ def _mappable(job: _Job, operands: Operands, cotangents: Result | None) -> Any:
 
     @function.def_vmap
     def _(size: int, is_batched: list, *inputs: Any) -> tuple[Any, Any]:
+        leaves = zip(jax.tree.leaves(inputs), jax.tree.leaves(is_batched), strict=True)
+        explicit_axes = next(meshes.typed_spec(x)[0] for x, is_batched in leaves if is_batched)
+
         def batched(x: Array, is_batched: bool) -> Array:
-            return x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
+            if is_batched:
+                return x
+            spec = P(explicit_axes, *meshes.typed_spec(x)) if explicit_axes else None
+            return jnp.broadcast_to(x, (size, *x.shape), out_sharding=spec)
 
         outputs = _mappable(
             job._replace(mapped=job.mapped + 1), *jax.tree.map(batched, list(inputs), is_batched)

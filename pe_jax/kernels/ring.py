@@ -51,7 +51,7 @@ def attend(kernel: Kernel, axis: Axis, options: Options, operands: Operands) -> 
 
     ring = _Ring(kernel, dataclasses.replace(options, shift=None, return_lse=True), axis)
     result = _circle(ring, params, deal((q,), rows), deal((k, v), cols), (shift, first_head))
-    return jax.tree.map(lambda x: jnp.concatenate(x, axis=1), _zigzag(result, axis, undo=True))
+    return jax.tree.map(lambda x: jnp.concatenate([x[0], x[1]], axis=1), _zigzag(result, axis, undo=True))
 
 
 def _zigzag(chunks: PyTree, axis: Axis, *, undo: bool = False) -> PyTree:

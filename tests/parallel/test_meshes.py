@@ -87,7 +87,10 @@ class Draw:
 
     def specs(self):
         q = P(self.axes(0), () if self.decodes else self.axes(1), self.axes(2))
-        k = P(self.axes(0), self.axes(1), self.axes(2) if self.kv_heads % self.shards(2) == 0 else ())
+        kv_head_axes = self.axes(2)  # as many of them as divide the KV heads
+        while self.kv_heads % math.prod(self.sizes[self.names.index(axis)] for axis in kv_head_axes):
+            kv_head_axes = kv_head_axes[:-1]
+        k = P(self.axes(0), self.axes(1), kv_head_axes)
         return q, k, k
 
     def gradients(self, width, spmd_axis_name=None, **options):
@@ -142,7 +145,9 @@ def test_any_mesh_gives_one_devices_result_and_gathers_nothing(seed):
     with jax.set_mesh(mesh) if draw.sets_mesh else contextlib.nullcontext():
         compiled = jax.jit(gradients).lower(*placed).compile()
         assert_close(compiled(*placed), expected)
-    assert not moved(compiled), draw
+    is_mapped_explicitly = draw.is_mapped and set(draw.axes(0)) & set(mesh.explicit_axes)
+    if not (is_mapped_explicitly and draw.axes(1)):  # there, a ring gathers the mapped examples
+        assert not moved(compiled), draw
 
 
 @pytest.mark.parametrize("platform", CHIPS)
@@ -161,6 +166,8 @@ def test_any_mesh_lowers_with_the_kernel_at_the_shards_shape(seed, platform):
     if AUTO in draw.types:
         options["q_sharding"] = P(() if draw.is_mapped else draw.axes(0), draw.axes(1), draw.axes(2))
         options["spmd_axis_name"] = tuple(axis for axis in draw.axes(0) if axis in mesh.auto_axes) or None
+        if draw.is_mapped and options["spmd_axis_name"] and set(draw.axes(0)) & set(mesh.explicit_axes):
+            pytest.skip("jax.vmap takes no spmd_axis_name for a dimension that an Explicit axis splits too")
     gradients = draw.gradients(64, **options)
     with jax.sharding.use_abstract_mesh(mesh), dispatch.recording() as choices:
         lowered = (
