@@ -19,7 +19,7 @@ from tests import processes
 STORED = processes.ROOT / "tests/stored"
 
 
-@pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
+@pytest.fixture(params=sorted(path.name for path in STORED.glob("format-*")))
 def folder(request, tmp_path, monkeypatch):
     for name in ("load", "loads", "Unpickler"):
         monkeypatch.setattr(pickle, name, None)
