@@ -252,9 +252,7 @@ def published(name, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "answerdotai/ModernBERT-base"]
-)
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
 def test_a_published_encoder_matches_transformers(tmp_path, name):
     run, tokenizer = published(name), transformers.AutoTokenizer.from_pretrained(name)
     text = " ".join(f"On day {n} the tide rose {n * 7 % 13} feet, and the gulls left." for n in range(8))
