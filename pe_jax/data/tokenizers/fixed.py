@@ -26,12 +26,9 @@ class Bytes(Tokenizer):
 
     def decode(self, tokens: Sequence[int] | Tokens) -> str:
         numbers = np.asarray(tokens, int)
-        return (
-            numbers[numbers != self.separator]
-            .astype(np.uint8, casting="same_value")
-            .tobytes()
-            .decode(errors="replace")
-        )
+        if not ((numbers >= 0) & (numbers < self.vocab_size)).all():
+            raise ValueError(f"the tokens of bytes are from 0 to {self.vocab_size - 1}")
+        return numbers[numbers != self.separator].astype(np.uint8).tobytes().decode(errors="replace")
 
     @property
     def byte_lengths(self) -> np.ndarray:
