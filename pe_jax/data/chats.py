@@ -4,7 +4,8 @@ import functools
 import itertools
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -23,6 +24,7 @@ from pe_jax.errors import UserError, require
 log = logging.getLogger(__name__)
 
 KIND, REPLIES = "conversations", "replies"
+TEMPLATE = "chat_template"  # its key in the manifest of a set, and under `data` in that of a run
 
 _MOST_HELD_OUT = 1000  # of the conversations that take turns
 _AT_ONCE = 1 << 10
@@ -45,6 +47,7 @@ def prepared(data: DataConfig, template: Template | None) -> Dataset:
         def rows(files: Sequence[epath.Path]) -> Iterator[Row]:
             return (row for file in files for row in conversations.read(file, tokenizer.vocab_size))
 
+        writer.notes[TEMPLATE] = template and template._asdict()
         places, known = _divided(rows(training), rows(validation), data, takes_turns=not validation)
         for split in (splits.TRAIN, splits.VALIDATION):
             writer.fingerprints[splits.NAMES[split]] = known[places == split]
@@ -57,6 +60,11 @@ def prepared(data: DataConfig, template: Template | None) -> Dataset:
     recipe = KIND, len(training), data.hold_out_every, identity, template
     files, columns = [*training, *validation], {REPLIES: "u1"}
     return cache.get(data.cache_dir, path, files, recipe, make_tokenizer, write, data.origin(KIND), **columns)
+
+
+def recorded_template(manifest: Mapping[str, Any]) -> Template | None:
+    """The template that conversations were tokenised with, whatever has become of its file."""
+    return Template(**manifest[TEMPLATE]) if manifest.get(TEMPLATE) else None
 
 
 def _files(path: str, data: DataConfig) -> tuple[list[epath.Path], list[epath.Path]]:

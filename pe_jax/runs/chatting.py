@@ -3,17 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
+from pe_jax.data import chats
 from pe_jax.data.tokenizers import Tokens, chat_template
 from pe_jax.errors import UserError
 from pe_jax.evaluation.loaded import LoadedModel
 from pe_jax.runs.model_source import ModelSource
-from pe_jax.tasks.chat import Chat
 
 
 def trained_with(source: ModelSource) -> chat_template.Template | None:
     """The template of a run of `task=chat`."""
-    task = source.task()
-    return task.template if isinstance(task, Chat) else None
+    return None if source.stored is None else chats.recorded_template(source.stored.manifest["data"])
 
 
 def asked(

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from pe_jax import __version__, hosts, objects, storage
 from pe_jax.config import files, loading
 from pe_jax.config.sections import Config, TrainConfig, flatten, is_free_on_resume
-from pe_jax.data import prepare, text, tokenizers
+from pe_jax.data import chats, prepare, text, tokenizers
 from pe_jax.data.prepared import mixture
 from pe_jax.data.prepared.dataset import Dataset
 from pe_jax.data.readers import parsers
@@ -321,7 +321,7 @@ def _name_arm(folder: epath.Path, arm: str) -> None:
 def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[str, Any], start: int) -> None:
     """Readies the folder for training from step `start`, and writes what a reader needs to know."""
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
-    manifest = {
+    manifest: dict[str, Any] = {
         "format": FORMAT,
         "data": {
             "hash": dataset.hash,
@@ -332,6 +332,8 @@ def describe(folder: epath.Path, config: Config, dataset: Dataset, facts: dict[s
         "versions": {"pe_jax": __version__, "python": platform.python_version(), **versions},
         **facts,
     }
+    if template := dataset.manifest.get(chats.TEMPLATE):
+        manifest["data"][chats.TEMPLATE] = template
     if objects.NAME.fullmatch(config.train.optimizer):
         manifest["optimizer"] = optimizers.describe(objects.find(config.train.optimizer))
     if is_run(folder) and (old := Run(folder)).has_progress():

@@ -51,7 +51,14 @@ class Chat(Measured):
         return chat_template.find(self.config.template, origin.model_of(self.data.tokenizer))
 
     def find_dataset(self) -> Dataset:
-        return chats.prepared(self.data, self.template)
+        dataset = chats.prepared(self.data, self.template)
+        if self.config.template is not None and self.template is not None:
+            recorded = chats.recorded_template(dataset.manifest)
+            require(
+                recorded is not None and recorded.source == self.template.source,
+                f"task.template cannot apply: {self.data.path} was prepared with another chat template",
+            )
+        return dataset
 
     def size(self, split: str) -> int:
         return len(self._examples(split))

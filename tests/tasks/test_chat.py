@@ -222,6 +222,21 @@ def test_a_runs_loss_is_that_of_the_replies_read_one_at_a_time(base, tmp_path):
     assert run.generate(["a"], tokens=3, chat=True) == [expected]
 
 
+def test_a_run_keeps_its_template_though_the_file_changes_or_its_set_was_prepared_apart(base, tmp_path):
+    (template := tmp_path / "mine.jinja").write_text(TAGGED)
+    path = write(tmp_path / "a.jsonl", ({"messages": x} for x in conversations(8, "ab")))
+    prepared = task(base, path, f"task.template={template}").dataset.folder
+    settings = {"init_from": base, "data.path": prepared, "train.length": 64, "train.steps": 1}
+    settings |= {"train.batch_size": 2, "model.attention": "reference", "run_dir": tmp_path / "run"}
+    pe.train(None, settings | {"task.template": template}, task="chat")
+
+    template.write_text(CHATML)
+    pe.runs.load(tmp_path / "run").export(tmp_path / "export")
+    assert (tmp_path / "export/chat_template.jinja").read_text() == TAGGED
+    with pytest.raises(pe.UserError, match="prepared with another chat template"):
+        pe.train(None, settings | {"task.template": template, "run_dir": tmp_path / "other"}, task="chat")
+
+
 @pytest.mark.peer
 def test_tokens_and_masks_are_those_of_transformers(tmp_path):
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(SMOLLM)
