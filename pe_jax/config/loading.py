@@ -234,9 +234,7 @@ def _inherit(settings: dict[str, Any]) -> dict[str, Any]:
         same_task = "task.name" not in settings or str(settings["task.name"]).lower() == theirs["task.name"]
         kept = {"model": True, "task": same_task, "data": corpora[0] == corpora[1]}
         inherited = {k: x for k, x in theirs.items() if kept.get(k.partition(".")[0])}
-        train = build(
-            {k: x for k, x in theirs.items() if k.startswith("train.") and k != "train.optimizer"}
-        ).train
+        train = _stored(stored.parent).train
         inherited["train.length"] = train.length_at()
         encoding = theirs["model.encoding"]
         if isinstance(encoding, str):

@@ -159,6 +159,14 @@ def test_a_base_that_has_changed_or_gone_is_named(trained, base, tmp_path):
     assert pe.runs.load(folder).train_length == 16
 
 
+def test_a_new_run_starts_from_the_merged_weights_of_a_lora_run(trained, tmp_path):
+    parent = trained[0].config.run_dir
+    child = program(f"init_from={parent}", f"run_dir={tmp_path}")
+    assert (child.config.train.lora, child.config.train.length) == (None, 16)
+    first = jax.device_get(warm_start.plan(child)().weights)
+    np.testing.assert_equal(first, jax.device_get(dict(pe.runs.load(parent).params)))
+
+
 @pytest.mark.slow
 def test_a_base_that_is_a_run_may_be_extended_but_not_unfinished(trained, settings, tmp_path):
     trainer, its_settings = trained
