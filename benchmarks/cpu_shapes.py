@@ -21,6 +21,7 @@ import pe_jax as pe
 from pe_jax.models import cpu
 
 WIDTH = 64
+REPEATS = 4  # calls in a row, as a model makes them
 
 
 class Shape(NamedTuple):
@@ -69,7 +70,7 @@ def compare(name: str, rounds: int) -> None:
     if shape.length > 1:
         races["both"] = {"ours": lambda: our_passes(qkv, d_out), "peer": peer_passes}
     for passes, contenders in races.items():
-        mine, theirs = timing.race(contenders, rounds).values()
+        mine, theirs = timing.race(contenders, rounds, REPEATS).values()
         print(
             f"| {name} | {passes} | {mine * 1e3:.1f} | {theirs * 1e3:.1f} | {mine / theirs:.2f} |", flush=True
         )
