@@ -1,8 +1,8 @@
 """The features that have no peer, each against the part of its work that cannot be avoided."""
 
 import contextlib
-import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -23,12 +23,11 @@ _TOY = "position_indexing"
 
 
 def _words(settings: dict) -> list[str]:
-    return [
-        f"{key}={json.dumps(value) if isinstance(value, list) else value}" for key, value in settings.items()
-    ]
+    """As they are typed, where the items of a list have no quotes."""
+    return [f"{key}={value}".replace("'", "") for key, value in settings.items()]
 
 
-def _cold(call: functools.partial) -> float:
+def _cold(call: Callable[[], object]) -> float:
     """The CPU seconds of a call that finds nothing compiled."""
     jax.clear_caches()
     return cases.seconds(call)
