@@ -141,7 +141,7 @@ def _longppl(inputs: Inputs, scale: int) -> dict:
 
 
 def _ruler(inputs: Inputs, scale: int) -> dict:
-    return {"data": inputs.text(), "tasks": "niah_single_1", "lengths": 512, "trials": scale, "new_tokens": 8}
+    return {"tasks": "niah_single_1", "lengths": 512, "trials": scale, "new_tokens": 8}
 
 
 def _zeroshot(inputs: Inputs, scale: int) -> dict:
