@@ -174,7 +174,7 @@ def test_it_resumes_exactly_and_reports_every_row(tiny, tmp_path, setting, own):
 
 def test_the_checksum_sees_one_bit_of_a_narrow_array():
     values = [jax.numpy.array([1, x], "bfloat16") for x in (1, 1 + 2**-7)]
-    assert len({int(checkpoints._checksum(x)) for x in values}) == 2
+    assert len({int(checkpoints.sum_of_bits(x)) for x in values}) == 2
 
 
 def test_adafactors_rows_and_columns_are_replicated():
