@@ -35,7 +35,9 @@ def test_a_report_counts_the_tokens_that_a_run_was_trained_on():
 def test_no_sentence_is_on_both_sides_of_a_probes_folds(monkeypatch):
     items, found = [Item(f"text {n // 3}", ((0, 1),), str(n % 2), str(n // 3)) for n in range(60)], []
     monkeypatch.setattr(linguistics, "_features", lambda *_: {(x.text, (0, 1)): np.ones(2) for x in items})
-    monkeypatch.setattr(linguistics, "scores", lambda x, labels, folds: found.append(folds) or [0.5] * 5)
+    monkeypatch.setattr(
+        linguistics, "scores", lambda x, labels, folds: found.append(folds) or [[0.5] * 5] * 2
+    )
     linguistics.evaluate(toys.subject(), {"any": items})
     by_sentence = found[0].reshape(20, 3)
     assert (by_sentence == by_sentence[:, :1]).all()

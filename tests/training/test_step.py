@@ -73,5 +73,5 @@ def test_each_step_and_each_seed_has_its_own_dropout(tiny, monkeypatch):
     own = program(tiny, "model.encoding=nope", "model.attention=reference")
     monkeypatch.setattr(own, "_gradients", lambda current, batch, key: (jax.random.uniform(key), current))
     state = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), own.state)
-    draw = jax.jit(lambda seed_and_step: own._step(state, None, seed_and_step)[1]["loss"])
+    draw = jax.jit(lambda seed_and_step: own._step(state, {}, seed_and_step)[1]["loss"])
     assert len({float(draw(np.int32(each))) for each in [(0, 0), (0, 1), (1, 0), (1, 1)]}) == 4
