@@ -32,10 +32,8 @@ else:
         if name in ("data", "nnx", "runs"):
             return importlib.import_module(f"pe_jax.{name}")
         # These are not in `__all__`, as they need the trainer's packages.
-        if name in ("evaluate", "list_runs", "report", "show", "sweep", "train"):
+        if name in ("evaluate", "list_runs", "report", "show", "status", "sweep", "train"):
             return getattr(importlib.import_module("pe_jax.api"), name)
-        if name == "status":  # which needs no JAX
-            return importlib.import_module("pe_jax.runs.progress").status
         if name == "Task":
             return importlib.import_module("pe_jax.tasks.own").Task
         if name == "__all__":

@@ -34,7 +34,7 @@ def logits(options: Options, operands: Operands) -> tuple[Float[Array, "B H T S"
         return walk.logits(options, operands)
     heads = operands.q.shape[2]
     operands = hooks.in_float32(operands)
-    q, k, _, params, rows, cols, shift, first_head, dense, _ = hooks.map_queries_and_keys(options, operands)
+    q, k, _, params, rows, cols, shift, _, dense, _ = hooks.map_queries_and_keys(options, operands)
 
     def one_head(vectors: tuple, sides: tuple, head: Array, positions: tuple) -> Array:
         products = jnp.dot(vectors[0], vectors[1].T, precision="highest")
@@ -42,7 +42,7 @@ def logits(options: Options, operands: Operands) -> tuple[Float[Array, "B H T S"
         return hooks.score(options, params, scaled, *hooks.as_tile(*map(Tokens, positions, sides)), head)
 
     def one_sequence(vectors: tuple, sides: tuple, positions: tuple) -> Array:
-        numbers = first_head + jnp.arange(heads, dtype=jnp.int32)
+        numbers = hooks.head_numbers("query", options, operands)
         return jax.vmap(one_head, (1, 1, 0, None))(vectors, sides, numbers, positions)
 
     def one_mask(of_rows: tuple, col_segments: Array | None, shift: Array) -> Array:

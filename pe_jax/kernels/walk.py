@@ -190,7 +190,7 @@ def _blocks(options: Options, operands: Operands, block_q: int, block_k: int) ->
     start, stop = masks.spans(((jnp.cumsum(some, axis=2) > 0) & (corners + block_q > 0)).any(axis=0))
     near = jnp.clip((corners >= block_k - 1).all(axis=0).sum(axis=1, dtype=jnp.int32), start, stop)
     return (
-        _Shared(operands.params, operands.shift, operands.first_head + jnp.arange(heads, dtype=jnp.int32)),
+        _Shared(operands.params, operands.shift, hooks.head_numbers("query", options, operands)),
         _Rows(trees.varying(state, trees.varying_axes(operands)), rows, first_rows, start, near, stop),
         _Columns(summary, cols, first_cols),
         by_head(operands.v, block_k),

@@ -32,7 +32,7 @@ def attend(options: Options, operands: Operands) -> Result:
     operands = hooks.map_queries_and_keys(options, operands)
     plan = tiling.plan(platform, options, operands)
     padded = hooks.pad(operands, plan.block_q, plan.block_k)
-    q, k, v, params, rows, cols, shift, first_head, dense, _ = padded
+    q, k, v, params, rows, cols, shift, _, dense, _ = padded
 
     def grouped(x: Array) -> Array:  # [B, H_kv, ...] -> [groups, lanes, ...]
         return x.reshape(-1, plan.lanes, *x.shape[2:])
@@ -48,7 +48,7 @@ def attend(options: Options, operands: Operands) -> Result:
         return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, plan.block_q, *x.shape[axis + 1 :]), axis, 1)
 
     some, _ = masks.blocks(options, padded, plan.block_q, plan.block_k)
-    head_numbers = jnp.broadcast_to(first_head + jnp.arange(heads, dtype=jnp.int32), (batch, heads))
+    head_numbers = jnp.broadcast_to(hooks.head_numbers("query", options, operands), (batch, heads))
     example_and_head = [lax.broadcasted_iota(jnp.int32, (batch, heads), axis) for axis in (0, 1)]
     dense_index = jnp.stack(example_and_head, axis=2).reshape(batch, kv_heads, -1, 2)
     lanes = Lanes(
