@@ -8,12 +8,13 @@ import threading
 import time
 from collections.abc import Iterator
 
+from pe_jax import values
 from pe_jax.errors import require
 
 log = logging.getLogger(__name__)
 
 _VARIABLE = "PE_JAX_PROGRESS_SECONDS"
-_LONGEST_SILENCE = "4"  # seconds, unless that variable is set
+_LONGEST_SILENCE = 4  # seconds, unless that variable is set
 _RECENT = 60  # seconds over which the speed is measured
 
 
@@ -71,9 +72,9 @@ def on(label: str) -> Iterator[Wait]:
 
 @contextlib.contextmanager
 def _logging_in_silences() -> Iterator[None]:
-    setting = os.environ.get(_VARIABLE) or _LONGEST_SILENCE
-    require(setting.replace(".", "", 1).isdecimal(), f"{_VARIABLE} is a number of seconds, not {setting!r}")
-    longest, is_over = float(setting), threading.Event()
+    longest = values.convert(float, os.environ.get(_VARIABLE) or _LONGEST_SILENCE, _VARIABLE)
+    require(longest >= 0, f"{_VARIABLE} must be 0 or more, not {longest:g}")
+    is_over = threading.Event()
     if longest == 0:
         yield
         return

@@ -3,39 +3,42 @@
 #
 #   studies/encoders.sh EXPERIMENT [DATA]
 #
-# EXPERIMENT: encoders, and after it linguistics or encoders_glue; table_rank; residuals; openings; public_tables; or
-# modernbert. DATA, or else $PE_JAX_DATA, holds books/, wikitext-2/, ud/, blimp/ and glue/.
+# EXPERIMENT: encoders, and after it linguistics or encoders_glue; table_rank; openings; public_tables; or modernbert.
+# DATA, or else $PE_JAX_DATA, holds books/, wikitext-2/, ud/, blimp/ and glue/.
 source "$(dirname "$0")/common.sh"
 
 models=$runs/encoders
-streams=$models/encoding=streams_width=16
-learned=$models/encoding=learned
+streams=$models/arm=Streams_normalised
+learned=$models/arm=Learned_plain
+rope=$models/arm=RoPE_plain
 
 split_wikitext
 
 case $experiment in
   encoders)
-    pe-jax train three_streams 'sweep.model.encoding=[streams(width=16),learned,t5,rope]' 'sweep.seed=[0,1,2]' \
-      data.path="$data/books" run_dir="$models"
-    pe-jax eval spectrum "$streams",seed=? "$learned",seed=? --data "$articles" --sequences 128 --plot "$models/spectrum.png"
-    pe-jax eval subspaces "$learned",seed=? --data "$articles" --sequences 400 --plot "$models/subspaces.png"
-    pe-jax eval structure "$models" --data "$articles" --sequences 400
+    pe-jax train studies/encoders.yaml data.path="$data/books" run_dir="$models"
+    pe-jax eval spectrum "$models"/arm={Streams,Learned}_* --data "$articles" --sequences 1 --untrained
+    pe-jax eval subspaces "$learned",seed=? --data "$articles" --sequences 400
+    pe-jax eval structure "$streams",seed=? "$models"/arm={Learned,T5,RoPE}_plain,seed=? --data "$articles" --sequences 400
     keep '^(length.*,pseudo loss,|spectrum|subspaces|structure)' "$models"
     (
       cd "$models"
-      pe-jax eval spectrum encoding={streams_width=16,learned},seed=0 --data ../wikitext --sequences 128 --plot "$OLDPWD/docs/results/spectrum.png"
-      pe-jax eval roles encoding=streams* --data ../wikitext --sequences 128 --plot "$OLDPWD/docs/results/roles.png" >"$OLDPWD/studies/results/roles.txt"
+      roles=(roles arm=Streams_normalised,seed=? --data ../wikitext --sequences 128)
+      pe-jax eval "${roles[@]}" --untrained >"$OLDPWD/$results/roles.txt"
+      pe-jax eval "${roles[@]}" --plot "$OLDPWD/docs/results/roles.png"
+      pe-jax eval spectrum arm={Streams_normalised,Learned_plain},seed=0 --data ../wikitext --sequences 1 \
+        --plot "$OLDPWD/docs/results/spectrum.png"
     )
     ;;
   linguistics)
     for seed in 0 1 2; do
-      pe-jax eval linguistics "$streams,seed=$seed" "$models"/encoding={learned,t5,rope},seed=$seed --limit 200 \
+      pe-jax eval linguistics "$streams,seed=$seed" "$models"/arm={Learned,T5,RoPE}_plain,seed=$seed --limit 200 \
         --treebank "$data/ud/en_ewt-ud-dev.conllu" --blimp "$data/blimp" --plot "$models/linguistics-$seed.png"
     done | sed "s|$models/||" >studies/results/linguistics.txt
     ;;
   encoders_glue)
     for task in CoLA SST-2 RTE STS-B; do
-      for run in "$streams,seed=0" "$models/encoding=rope,seed=0"; do
+      for run in "$streams,seed=0" "$rope,seed=0"; do
         # The three-stream encoder has a table of 64 positions, so both models get no more.
         pe-jax train glue init_from="$run" seed=0 task.subset=$task data.path="$data/glue/$task" \
           train.length=64 eval.context=64 run_dir="$runs/$experiment/$task/$(basename "$run")"
@@ -46,14 +49,6 @@ case $experiment in
   table_rank)
     pe-jax train studies/table_rank.yaml data.path="$data/books" run_dir="$runs/$experiment"
     pe-jax eval spectrum "$runs/$experiment" --data "$articles" --sequences 1 --untrained
-    keep '^(length.*,pseudo loss,|spectrum)' "$runs/$experiment"
-    ;;
-  residuals)
-    pe-jax train studies/residuals.yaml data.path="$data/books" run_dir="$runs/$experiment"
-    shopt -s nullglob
-    pe-jax eval spectrum "$runs/$experiment"/arm={Streams,Learned}_* --data "$articles" --sequences 1
-    pe-jax eval roles "$runs/$experiment"/arm=Streams_* --data "$articles" --sequences 128 --untrained |
-      sed "s|$runs/$experiment/||" >"$results/residuals_roles.txt"
     keep '^(length.*,pseudo loss,|spectrum)' "$runs/$experiment"
     ;;
   openings)

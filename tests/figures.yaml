@@ -348,6 +348,20 @@ single:
         - Progress, at the input: {target: progress, layer: 0}
         - After six: {target: progress, layer: 6}
         - After twelve: {target: progress, layer: 12}
+    R² in ModernBERT:
+      all: {file: modernbert}
+      rows:
+        Position: {target: position}
+        Segment: {target: segment}
+        Progress: {target: progress}
+        Segment, untrained: {target: segment, variant: untrained}
+      columns:
+        - At the input: {layer: 0}
+        - After 4 layers: {layer: 4}
+        - After 8: {layer: 8}
+        - After 12: {layer: 12}
+        - After 16: {layer: 16}
+        - After 22: {layer: 22}
 
   docs/results/extension.md:
     Method:

@@ -90,7 +90,7 @@ def test_every_figure_of_a_single_model_is_its_own_result(page):
             for heading, column, cell in zip(headings, source["columns"], rows[label], strict=True):
                 if cell:
                     fields = {"keys": ["mean"]} | source["all"] | column[heading] | own
-                    assert cell == stored(re.match(r"\d+(?:\.(\d+))?", cell), **fields), (label, heading)
+                    assert cell == stored(re.match(r"-?\d+(?:\.(\d+))?", cell), **fields), (label, heading)
 
 
 def test_an_entrant_meets_the_league_table_of_the_manual():
@@ -117,7 +117,7 @@ def test_an_entrant_is_not_trained_on_other_text_than_its_rivals(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.parametrize("name", ["openings", "proportions", "residuals", "sipe_rotary", "windows"])
+@pytest.mark.parametrize("name", ["encoders", "openings", "proportions", "sipe_rotary", "windows"])
 def test_a_studys_arms_all_differ_and_have_three_seeds(name):
     file = ROOT / f"studies/{name}.yaml"
     runs = loading.load([str(file)]).runs
