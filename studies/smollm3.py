@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--model", default="hf:HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--out", type=Path, default=ROOT / "runs/studies/smollm3")
     parser.add_argument("--length", type=int, default=512)
-    parser.add_argument("--sequences", type=int, default=24)
+    parser.add_argument("--sequences", type=int, default=8)
     arguments = parser.parse_args()
     out, model = arguments.out, arguments.model
     sample = {"data": arguments.books, "length": arguments.length, "sequences": arguments.sequences}

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import logging
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +31,8 @@ from pe_jax.runs.model_source import Cast, ModelSource, Wrapper
 from pe_jax.tasks.base import Task
 
 log = logging.getLogger(__name__)
+
+_DRAWN_AT_ONCE = 2**28  # weights of an untrained model
 
 
 class _Trained(ModelSource):
@@ -275,13 +278,20 @@ class Untrained(Wrapper):
         like = self.abstract_model()
         structure, shapes = weights.split(like)
 
-        def new() -> weights.Weights:
+        def new(names: Sequence[str]) -> weights.Weights:
             key = jax.random.key(self.seed)
             made = type(like)(like.body.config, like.vocab_size, like.length, key)
-            return dict(zip(shapes, jax.tree.leaves(made), strict=True))
+            named = dict(zip(shapes, jax.tree.leaves(made), strict=True))
+            return {name: named[name].astype(shapes[name].dtype) for name in names}
 
-        shardings = jax.tree.map(lambda x: x.sharding, sharding.placed(shapes, mesh))
-        return structure.merge(jax.jit(new, out_shardings=shardings)())
+        # A program holds all of its random bits at once, so a large model is drawn by several.
+        programs = min(math.ceil(sum(x.size for x in shapes.values()) / _DRAWN_AT_ONCE), len(shapes))
+        placed, arrays = sharding.placed(shapes, mesh), {}
+        for first in range(programs):
+            shardings = {name: placed[name].sharding for name in list(shapes)[first::programs]}
+            draw = jax.jit(functools.partial(new, list(shardings)), out_shardings=shardings)
+            arrays |= jax.block_until_ready(draw())
+        return structure.merge(arrays)
 
 
 def find(

@@ -74,3 +74,15 @@ def test_fitting_temperatures_moves_nothing_else(run, rows, tmp_path):
     assert after.keys() - before == {"body.stacks.1.attention.encoding.1.temperature"}
     for name, weight in before.items():
         np.testing.assert_array_equal(after[name], weight)
+
+
+def test_an_untrained_control_is_held_in_its_models_dtype_however_many_programs_draw_it(run, monkeypatch):
+    def control(dtype):
+        return weights.split(sources.Untrained(sources.one(str(run)).in_dtype(dtype)).load().model)[1]
+
+    whole = control("float32")
+    monkeypatch.setattr(sources, "_DRAWN_AT_ONCE", sum(x.size for x in whole.values()) // 2)
+    halved = control("bfloat16")
+    assert {x.dtype.name for x in halved.values()} == {"bfloat16"}
+    for name, weight in whole.items():
+        np.testing.assert_array_equal(halved[name], weight.astype("bfloat16"))
