@@ -1,6 +1,7 @@
 # Where each "mean ± spread" in the manual comes from, for test_studies.py. A page lists its tables in order.
 # The fields of `all`, of a cell's column and of its row pick one line of studies/results/FILE.csv.
 # `labels` counts the columns that name a row, `times` scales a figure, `?` is any character, and `layer: last` is the deepest.
+# `first_word` and `last_word` are those of an arm's name, for a table that crosses two choices.
 # `single` has the figures of one model, with no spread. It finds a table by its first heading, and checks the rows that it names.
 
 shared:
@@ -161,21 +162,26 @@ pages:
 
   docs/results/three-streams.md:
     tables:
-      - rows: {Masked loss on held-out books: {file: encoders, metric: pseudo loss}}
+      - all: {file: encoders, metric: pseudo loss}
+        rows: {With the plain residual: {last_word: plain}, With the normalised residual: {last_word: normalised}}
         columns:
-          - Three streams: &streams {encoding: streams(width=16)}
-          - Learned: {encoding: learned}
-          - T5: {encoding: t5}
-          - RoPE: *rope
+          - Three streams: {first_word: Streams}
+          - Learned: {first_word: Learned}
+          - T5: {first_word: T5}
+          - RoPE: {first_word: RoPE}
       - all: {file: encoders, metric: cumulative variance, layer: 0}
         rows:
           In two components: {component: 2}
           In four: {component: 4}
+          In two, untrained: {component: 2, variant: untrained}
           Share of the first component's power in the lowest five bins: {metric: low frequency, component: 1}
-        columns: [{Three streams: *streams}, {Learned: {encoding: learned}}]
+        columns:
+          - Three streams: &streams {arm: Streams normalised}
+          - Learned: &learned {arm: Learned plain}
+          - Learned, with the normalised residual: {arm: Learned normalised}
       - all: {file: table_rank}
         rows:
-          None: {<<: *streams, file: encoders}
+          None: {arm: Streams plain, file: encoders}
           Weight decay of 0.3, on the table too: {encoding: Decayed}
           Twice the length, on as many tokens: {encoding: Longer}
           Three times the steps: {encoding: More steps}
@@ -188,15 +194,15 @@ pages:
         rows:
           "Three streams: position": {<<: *streams, stream: position}
           "Three streams: semantic": {<<: *streams, stream: semantic}
-          Learned: {encoding: learned}
-          T5: {encoding: t5}
-          RoPE: {encoding: rope}
+          Learned: *learned
+          T5: {arm: T5 plain}
+          RoPE: {arm: RoPE plain}
         columns:
           - Position, at the input: {target: position, layer: 0}
           - Position, last state: {target: position, layer: last}
           - Segment, last state: {target: segment, layer: last}
           - Progress, last state: {target: progress, layer: last}
-    prose: [{file: encoders, encoding: learned, target: position, layer: 2}]
+    prose: [{<<: *learned, file: encoders, target: position, layer: 2}]
 
   docs/results/penorm-results.md:
     tables:
@@ -316,8 +322,37 @@ single:
       all: {file: probes}
       rows: {"GPT-2, which has a table": &gpt2 {encoding: "hf:openai-community/gpt2"}}
       columns: *probed
+    SmolLM3's heads:
+      all: &smollm3 {file: smollm3, keys: [value], run: "hf:HuggingFaceTB/SmolLM3-3B + bfloat16"}
+      rows:
+        On the books: {text: books}
+        On shuffled tokens: {text: shuffled}
+        Untrained, on the books: {run: "hf:HuggingFaceTB/SmolLM3-3B + bfloat16 + untrained"}
+      columns:
+        - "NoPE, of 144: read lag": {kind: NoPE, measure: aligned heads}
+        - Prefer near keys: {kind: NoPE, measure: heads that prefer near keys}
+        - Mean alignment, over random: {kind: NoPE, measure: mean alignment over random}
+        - "RoPE, of 432: read lag": {kind: RoPE, measure: aligned heads}
+        - Prefer near keys: {kind: RoPE, measure: heads that prefer near keys}
+        - Mean alignment, over random: {kind: RoPE, measure: mean alignment over random}
+    Attention in large hybrids, %:
+      all: {<<: *smollm3, times: 100}
+      rows: {SmolLM3's NoPE layers: {kind: NoPE}, SmolLM3's RoPE layers: {kind: RoPE}}
+      columns:
+        - Beginning: {measure: attention on the beginning}
+        - Needle: {measure: attention on the needle}
+        - Context: {measure: attention on the context}
+        - End: {measure: attention on the end}
 
   docs/results/three-streams.md:
+    Seed 0 on GLUE:
+      all: {file: encoders_glue, metric: score, split: dev}
+      rows: {Three streams: {encoding: "streams(width=16, residual=normalised), from arm=Streams_normalised"}, RoPE: {encoding: "rope, from arm=RoPE_plain"}}
+      columns:
+        - CoLA, Matthews: {data: CoLA}
+        - SST-2, accuracy: {data: SST-2}
+        - RTE, accuracy: {data: RTE}
+        - STS-B, Pearson: {by_metric: pearson}
     The table's first 512 rows:
       all: {file: public_tables, metric: cumulative variance}
       rows:

@@ -27,6 +27,7 @@ def results(name):
         group, _, row["variant"] = row.get("group", "").partition(" + ")
         row["encoding"], *settings = re.split(r", (?=\w+=)(?![^(]*\))", group)
         row["arm"] = group.partition(", from ")[0]
+        row["first_word"], _, row["last_word"] = row["arm"].rpartition(" ")
         row |= {key: value for key, value in (each.split("=", 1) for each in settings) if key not in row}
     return rows
 
