@@ -4,20 +4,21 @@
 #
 #   studies/nope.sh EXPERIMENT [DATA]
 #
-# EXPERIMENT: length_tasks, league, recipes, logit_scales, emergence, probes or windows. DATA, or else $PE_JAX_DATA,
-# holds books/ and wikitext-2/. SmolLM3-3B is in smollm3.py.
+# EXPERIMENT: length_tasks, league, local_mixing, recipes, search, logit_scales, emergence, probes or windows.
+# DATA, or else $PE_JAX_DATA, holds books/ and wikitext-2/. SmolLM3-3B is in smollm3.py.
 source "$(dirname "$0")/common.sh"
 
 league=$runs/league
 recipe=$runs/pope_hybrid
 grid=(--tasks 'passkey,multikey,variable' --depths '0.1,0.6')
 
-# The problems have another seed than those that `recipes` chooses by.
+# score PROBLEMS RUN... fills the league's columns, with that many problems at 64x. They have another seed than those of `try`.
 score() {
-  pe-jax eval length "$@" --lengths 128,512,2k,8k --tokens 16k --span 2k
-  pe-jax eval retrieval "$@" "${grid[@]}" --seed 1 --lengths 128,512,2k --trials 15
-  pe-jax eval retrieval "$@" "${grid[@]}" --seed 1 --lengths 8k --trials 5
+  pe-jax eval length "${@:2}" --lengths 128,512,2k,8k --tokens 16k --span 2k
+  pe-jax eval retrieval "${@:2}" "${grid[@]}" --seed 1 --lengths 128,512,2k --trials 15
+  pe-jax eval retrieval "${@:2}" "${grid[@]}" --seed 1 --lengths 8k --trials "$1"
 }
+columns='^length.*--span 2k.*,loss,|^retrieval.*--seed 1.*,exact match,'
 
 try() {
   pe-jax eval length "$@" --lengths 128 --tokens 8k
@@ -39,11 +40,21 @@ case $experiment in
   league)
     pe-jax train league data.path="$data/books" run_dir="$league"
     pe-jax train pope_hybrid data.path="$data/books" 'sweep.seed=[0,1,2]' run_dir="$recipe"
-    score "$league" "$recipe"
-    score "$league"/encoding=rope,seed=? --scaling 'yarn,self_extend,self_extend(group=32)'
-    keep '^length.*--span 2k.*,loss,|^retrieval.*--seed 1.*,exact match,' "$league" "$recipe"
+    rope=("$league"/encoding=rope,seed=?)
+    score 20 "$league"/encoding={3_pope+window_32_nope,fox},seed=? "${rope[@]}" "$recipe"
+    score 20 "${rope[@]}" --scaling yarn
+    score 5 "$league"/encoding={3_rope+window_32_nope,path,path+fox},seed=?
+    score 5 "${rope[@]}" --scaling 'self_extend,self_extend(group=32)'
+    keep "$columns" "$league" "$recipe"
     # league.py adds a row only if its data has this digest.
     python -c 'import json, sys; print(json.load(sys.stdin)["data"]["hash"])' <"$recipe/seed=0/run.json" >studies/results/league.sha256
+    ;;
+  local_mixing)
+    models=$runs/local_mixing
+    pe-jax train studies/local_mixing.yaml data.path="$data/books" run_dir="$models"
+    pe-jax eval readout "$models" --untrained
+    score 5 "$models"
+    keep "$columns|^readout" "$models"
     ;;
   recipes) # after league
     pe-jax train studies/recipes.yaml data.path="$data/books" run_dir="$runs/recipes"
@@ -52,6 +63,13 @@ case $experiment in
     try "${models[@]}"
     try "$start" --scaling swan
     keep '^length.*--tokens 8k.*,loss,|^retrieval.*--lengths 4k.*,exact match,' "${models[@]}"
+    ;;
+  search)
+    models=$runs/search
+    pe-jax train studies/search.yaml data.path="$data/books" run_dir="$models"
+    pe-jax eval length "$models" --lengths 128,8k --tokens 8k --span 2k
+    pe-jax eval retrieval "$models" "${grid[@]}" --lengths 128,8k
+    keep '^length.*--tokens 8k.*,loss,|^retrieval.*--lengths 128,8k.*,exact match,' "$models"
     ;;
   logit_scales)
     pe-jax train studies/logit_scales.yaml data.path="$data/books" run_dir="$small"
