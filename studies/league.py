@@ -20,6 +20,7 @@ from pe_jax.reports.tables import Estimate, flags
 from pe_jax.rows import Row, Rows
 
 RESULTS = Path(__file__).parent / "results"
+RIVAL = "fox, qk_norm=True"  # an entrant gets this row's problems, since some rows have fewer
 LONGEST = "8192"
 TIMES = {"128": "1x", LONGEST: "64x"}
 # By metric and task: a heading, a factor and a format.
@@ -29,6 +30,14 @@ SHOWN = {
     ("exact match", "multikey"): ("Multi-key", 100, ".0f"),
     ("exact match", "variable"): ("Variable", 100, ".0f"),
 }
+
+
+def stored_rows() -> Rows:
+    """The league's own rows, and those that later experiments added."""
+    texts = ((RESULTS / f"{name}.csv").read_text() for name in ("league", "local_mixing"))
+    return [
+        row for text in texts for row in csv.DictReader(text.splitlines()) if row["evaluation"] != "readout"
+    ]
 
 
 def options(line: Row) -> dict[str, str]:
@@ -43,7 +52,7 @@ def enter(encoding: str, data: str, run_dir: str, stored: Rows) -> Rows:
     require(
         books.hash == (RESULTS / "league.sha256").read_text().strip(),
         f"{data}/books is not the text that the stored rows were trained on. "
-        "To train them all on it, run `studies/nope.sh league DATA` first",
+        "To train them all on it, first run the experiments `league` and `local_mixing` of studies/nope.sh",
     )
     runs = pe.sweep("league", settings)
     asked = {(row["evaluation"], row["settings"]): options(row) for row in stored}
@@ -84,9 +93,9 @@ def table(rows: Rows) -> list[list[str]]:
 
 
 def main(encoding: str, data: str, run_dir: str) -> None:
-    with (RESULTS / "league.csv").open() as file:
-        stored = list(csv.DictReader(file))
-    header, *lines = table(stored + enter(encoding, data, run_dir, stored))
+    stored = stored_rows()
+    rival = [row for row in stored if row["group"] == RIVAL]
+    header, *lines = table(stored + enter(encoding, data, run_dir, rival))
     print_grid(header, lines, [0], "The league table. Retrieval is exact match, in %")
 
 

@@ -12,7 +12,7 @@ league=$runs/league
 recipe=$runs/pope_hybrid
 grid=(--tasks 'passkey,multikey,variable' --depths '0.1,0.6')
 
-# score PROBLEMS RUN... fills the league's columns, with that many problems at 64x. They have another seed than those of `try`.
+# score PROBLEMS RUN... fills the league's columns, with that many problems at 64x. Recipes are chosen on problems of another seed.
 score() {
   pe-jax eval length "${@:2}" --lengths 128,512,2k,8k --tokens 16k --span 2k
   pe-jax eval retrieval "${@:2}" "${grid[@]}" --seed 1 --lengths 128,512,2k --trials 15
@@ -41,20 +41,23 @@ case $experiment in
     pe-jax train league data.path="$data/books" run_dir="$league"
     pe-jax train pope_hybrid data.path="$data/books" 'sweep.seed=[0,1,2]' run_dir="$recipe"
     rope=("$league"/encoding=rope,seed=?)
-    score 20 "$league"/encoding={3_pope+window_32_nope,fox},seed=? "${rope[@]}" "$recipe"
+    score 20 "$league"/encoding={3_pope+window_32_nope,fox},seed=? "${rope[@]}"
     score 20 "${rope[@]}" --scaling yarn
-    score 5 "$league"/encoding={3_rope+window_32_nope,path,path+fox},seed=?
+    score 5 "$league"/encoding={3_rope+window_32_nope,path,path+fox},seed=? "$recipe"
     score 5 "${rope[@]}" --scaling 'self_extend,self_extend(group=32)'
     keep "$columns" "$league" "$recipe"
     # league.py adds a row only if its data has this digest.
     python -c 'import json, sys; print(json.load(sys.stdin)["data"]["hash"])' <"$recipe/seed=0/run.json" >studies/results/league.sha256
     ;;
   local_mixing)
-    models=$runs/local_mixing
-    pe-jax train studies/local_mixing.yaml data.path="$data/books" run_dir="$models"
-    pe-jax eval readout "$models" --untrained
-    score 5 "$models"
-    keep "$columns|^readout" "$models"
+    pe-jax train studies/local_mixing.yaml data.path="$data/books" run_dir="$runs/local_mixing"
+    pe-jax train canon_hybrid data.path="$data/books" 'sweep.seed=[0,1,2]' run_dir="$runs/canon_hybrid"
+    models=("$runs"/{local_mixing,canon_hybrid})
+    pe-jax eval readout "${models[@]}" --untrained
+    pe-jax eval readout "${models[@]}" --shuffled
+    score 5 "$runs/local_mixing"
+    score 20 "$runs/canon_hybrid"
+    keep "$columns|^readout" "${models[@]}"
     ;;
   recipes) # after league
     pe-jax train studies/recipes.yaml data.path="$data/books" run_dir="$runs/recipes"

@@ -22,9 +22,19 @@ shared:
     NoPE: {encoding: nope}
   - &pope_hybrid {encoding: "3*pope+window(32), nope", qk_norm: "True"}
   - &loss {metric: loss, times: 1}
+  - &canon_hybrid {file: local_mixing, encoding: "pope+window(32)+canon, swan(base=128)+canon"}
+  - &local_mixing
+    Canon hybrid: *canon_hybrid
+    Delta hybrid: {file: local_mixing, encoding: "3*delta, nope"}
+    KDA hybrid: {file: local_mixing, encoding: "3*kda, nope"}
+    NoPE with Canon: {file: local_mixing, encoding: nope+canon}
+    Lag profiles: {file: local_mixing, encoding: lag_profile}
+    HoPE: {file: local_mixing, encoding: hope}
   - &league_table
     all: {file: league, metric: exact match, times: 100}
     rows:
+      <<: *local_mixing
+      The preset `canon_hybrid`: *canon_hybrid
       PoPE hybrid without QK-norm: &recipe {<<: *pope_hybrid, qk_norm: "False"}
       PoPE hybrid: *pope_hybrid
       Windowed PoPE, global NoPE: *pope_hybrid
@@ -101,6 +111,15 @@ pages:
           - 16x: {task: multikey, length: 2048}
           - Variable at 4x: {task: variable, length: 512}
           - 16x: {task: variable, length: 2048}
+      - all: {metric: alignment, settings: "", layer: 3, times: 1000}
+        rows: *local_mixing
+        columns:
+          - Last layer: {}
+          - On shuffled tokens: &shuffled {settings: "'--shuffled True"}
+          - Untrained: {variant: untrained}
+          - First layer: {layer: 0}
+          - On shuffled tokens: {<<: *shuffled, layer: 0}
+          - Untrained: {variant: untrained, layer: 0}
 
   docs/results/nope.md:
     tables:
@@ -316,6 +335,20 @@ single:
         FoX in the last three: {encoding: "pope+window(32), 3*fox"}
         FoX alone: {encoding: fox}
       columns: [{Loss at 1x: *loss}, {Passkey at 32x: {task: passkey}}, {Multi-key: {task: multikey}}, {Variable: {task: variable}}]
+    Candidate:
+      all: {file: search, metric: exact match, times: 100, length: 8192}
+      rows:
+        "`fox+canon`": {arm: FoX}
+        "`pope+window(16)+canon, canon+swan(base=128)`": {arm: Alternating}
+        The same, without SWAN's factor: {arm: No factor}
+        The same, without Canon: {arm: No Canon}
+        The same, with a window of 32: {arm: Wider window}
+      columns:
+        - Loss at 1x: {<<: *loss, length: 128}
+        - 64x: *loss
+        - Passkey at 64x: {task: passkey}
+        - Multi-key: {task: multikey}
+        - Variable: {task: variable}
 
   docs/results/nope.md:
     Probe's error:

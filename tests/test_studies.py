@@ -96,11 +96,19 @@ def test_every_figure_of_a_single_model_is_its_own_result(page):
 
 def test_an_entrant_meets_the_league_table_of_the_manual():
     by_position = results("league")[0] | {"metric": "loss by position", "length": None}  # as a report has
-    _, *lines = runpy.run_path(str(ROOT / "studies/league.py"))["table"]([*results("league"), by_position])
+    league = runpy.run_path(str(ROOT / "studies/league.py"))
+    _, *lines = league["table"]([*league["stored_rows"](), by_position])
     page = (ROOT / "docs/results/league.md").read_text()
     table = next(each for each in re.findall(TABLE, page) if "Loss at 1x" in each)
     assert [line[1:] for line in lines] == [cells(line)[1:] for line in table.splitlines()[2:]]
-    assert [line[0] for line in lines[:2]] == ["3*pope+window(32), nope, qk_norm=False", "fox, qk_norm=True"]
+    (best,) = loading.experiment("canon_hybrid", {}).runs
+    assert loading.experiment("league", {"sweep.model.encoding": [lines[0][0]]}).runs[0].model == best.model
+
+
+def test_an_entrant_gets_twenty_problems_at_the_longest_length():
+    league = runpy.run_path(str(ROOT / "studies/league.py"))
+    asked = [league["options"](row) for row in league["stored_rows"]() if row["group"] == league["RIVAL"]]
+    assert {options["trials"] for options in asked if options["lengths"] == "8k"} == {"20"}
 
 
 def test_an_entrant_is_not_given_the_scores_of_its_scalings():

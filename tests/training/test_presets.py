@@ -14,7 +14,8 @@ from tests import processes, toys
 
 BOOKS, TREES = "data.path={data}/books/[37][46][58].txt.gz", "data.path={data}/ud/en_ewt-ud-dev.conllu"
 SHORT = "eval.tokens=128"
-TEXT = "ablations", "extrapolation", "hybrid", "league", "lm_small", "lm_tiny", "pope_hybrid", "quickstart"
+LEAGUE = "league", "canon_hybrid", "pope_hybrid"
+TEXT = "ablations", "extrapolation", "hybrid", "lm_small", "lm_tiny", "quickstart", *LEAGUE
 PROBLEMS = "content_indexing", "indirect_indexing", "position_indexing", "length_tasks", "parity_odd"
 
 SMALL = {
