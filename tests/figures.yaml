@@ -267,6 +267,13 @@ pages:
           - Conditional on the parse: &conditional {variant: conditional on the parse}
           - Causal: {variant: causal}
           - Joint bound: {variant: joint bound}
+      - all: {file: sipe_rotary, metric: perplexity}
+        rows:
+          No tags: {arm: No tags, variant: ""}
+          SiPE: {arm: SiPE}
+          Trained on its own tags: {arm: Own tags}
+          Shuffled tags: {arm: Shuffled tags}
+        columns: [{Conditional on the parse: *conditional}, {Causal: {variant: causal}}]
       - all: {file: sipe_gpt2}
         labels: 2
         rows:
