@@ -6,7 +6,6 @@ train: {length: 256, batch_size: 8}
 eval: {lengths: [256]}
 arms:
   From the start: {task.from_start: true}
-  From the start with a fast encoding: {task.from_start: true, train.encoding_rate: 10}
   From anywhere: {}
 sweep:
   model.encoding: ["streams(width=16, residual=normalised)"]

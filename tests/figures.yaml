@@ -94,6 +94,25 @@ pages:
           - ARC-Easy: {benchmark: ARC-Easy}
       - {<<: *extrapolation, all: {file: extrapolation, metric: loss}}
       - {<<: *extrapolation, all: {file: extrapolation, metric: exact match, times: 100}}
+      - all: {file: proportions, metric: loss}
+        rows:
+          "PoPE, 64 and 1,000": {arm: PoPE 64 1000}
+          "PoPE, 64 and 1,000, fine-tuned": {arm: pope(base=1000)}
+          "PoPE, 64 and 10,000": {arm: PoPE 64 10000}
+          "PoPE, 16 and 1,000": {arm: PoPE 16 1000}
+          "RoPE, 64 and 1,000": {arm: RoPE 64 1000}
+          "RoPE with YaRN, 64 and 1,000": {arm: RoPE 64 1000, variant: yarn}
+          "RoPE with YaRN, 64 and 1,000, fine-tuned": {arm: "rope(base=1000, scaling=yarn(factor=4,original_length=128))"}
+          "RoPE, 64 and 10,000": {arm: RoPE 64 10000}
+          "RoPE with YaRN, 64 and 10,000": {arm: RoPE 64 10000, variant: yarn}
+          "RoPE, 16 and 1,000": {arm: RoPE 16 1000}
+          "RoPE with YaRN, 16 and 1,000": {arm: RoPE 16 1000, variant: yarn}
+        columns:
+          - Loss at 1x: {length: 128}
+          - 4x: {length: 512}
+          - 10x: {length: 1280}
+          - 32x: {length: 4096}
+          - Passkeys at 10x, %: {metric: exact match, length: 1280, times: 100}
       - all: {file: frequencies, metric: query size}
         rows: {RoPE's queries: *rope, PoPE's queries: *pope, "PoPE's phase, in radians": {<<: *pope, metric: phase}}
         columns: [{Fastest third: {band: fast}}, {Middle: {band: middle}}, {Slowest third: {band: slow}}]
@@ -166,6 +185,35 @@ pages:
           Its windowed layers: {encoding: "3*rope+window(32), nope", kind: RoPE+window(32)}
           All layers of plain NoPE: {encoding: nope}
         columns: [{Beginning: {part: beginning}}, {Needle: {part: needle}}, {Context: {part: context}}, {End: {part: end}}]
+      - all: {file: windows}
+        rows: &windows
+          "`rope, nope`": {arm: Alternating}
+          "`3*rope, nope`": {arm: No window}
+          With a window of 8: {arm: Window 8}
+          With a window of 16: {arm: Window 16}
+          With a window of 32: {arm: Window 32}
+          With a window of 64: {arm: Window 64}
+          RoPE: {arm: RoPE}
+          NoPE: {arm: NoPE}
+        columns:
+          - Loss at 1x: {metric: loss, length: 128}
+          - 16x: {metric: loss, length: 2048}
+          - Passkeys at 1x, %: {<<: *passkeys, length: 128}
+          - 4x: {<<: *passkeys, length: 512}
+          - 16x: {<<: *passkeys, length: 2048}
+      - all: {file: windows, metric: mass, part: needle, times: 100}
+        rows: *windows
+        columns: [{NoPE layers: {kind: NoPE}}, {RoPE layers: {kind: RoPE}}]
+      - all: {file: windows, metric: entropy}
+        rows:
+          Plain NoPE: {arm: NoPE}
+          Plain RoPE: {arm: RoPE}
+          The NoPE layers of `rope, nope`: {arm: Alternating, kind: NoPE}
+          Its RoPE layers: {arm: Alternating, kind: RoPE}
+        columns:
+          - 1x: {position: 128, settings: "'--length 154"}
+          - 1.1x: {position: 141, settings: "'--length 141"}
+          - 1.2x: {position: 154, settings: "'--length 154"}
       - all: {file: length_tasks, split: test, times: 100}
         rows: {<<: *small, RoPE: {encoding: rope(fraction=0.25)}}
         columns:
