@@ -286,7 +286,8 @@ class Untrained(Wrapper):
 
         # A program holds all of its random bits at once, so a large model is drawn by several.
         programs = min(math.ceil(sum(x.size for x in shapes.values()) / _DRAWN_AT_ONCE), len(shapes))
-        placed, arrays = sharding.placed(shapes, mesh), {}
+        placed = sharding.placed(shapes, mesh)
+        arrays: weights.Weights = {}
         for first in range(programs):
             shardings = {name: placed[name].sharding for name in list(shapes)[first::programs]}
             draw = jax.jit(functools.partial(new, list(shardings)), out_shardings=shardings)
