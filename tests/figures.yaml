@@ -257,6 +257,16 @@ pages:
           - Variance in two components: {metric: cumulative variance, layer: 0, component: 2}
           - In four: {metric: cumulative variance, layer: 0, component: 4}
           - Masked loss: {metric: pseudo loss}
+      - all: {file: openings, metric: cumulative variance}
+        rows:
+          From a chapter's start: {arm: From the start}
+          From anywhere: {arm: From anywhere}
+          "The control: untrained": {arm: From anywhere, variant: untrained}
+        columns:
+          - The table's variance in two components: {layer: 0, component: 2}
+          - Its first component's power in the lowest five bins: {metric: low frequency, layer: 0, component: 1}
+          - The last position stream's variance in two components: {layer: last, component: 2}
+          - Masked loss: {metric: pseudo loss}
       - all: {file: encoders, metric: r squared}
         rows:
           "Three streams: position": {<<: *streams, stream: position}

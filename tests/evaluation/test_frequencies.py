@@ -50,7 +50,9 @@ def test_sizes_in_the_first_layer_by_hand(encoding, channels, size):
         np.testing.assert_allclose(
             [row["phase_by_head"] for row in rows], block.attention.encoding["phase"][0].T
         )
-    assert plots.render(frequencies.plot(rows), "png")
+    figure = frequencies.plot(rows)
+    assert plots.render(figure, "png")
+    assert all(axes.get_visible() for axes in figure.axes)  # no room is kept for phases that no run has
 
 
 def test_a_model_without_frequencies_is_refused():

@@ -52,15 +52,15 @@ def evaluate(loaded: LoadedModel, sample: Sample, progress: Progress = no_progre
 
 def plot(rows: Rows) -> Figure:
     """For each run, layer x frequency maps of how much queries and keys use each, and of the mean phase."""
-    runs, titles = (
-        plots.distinct(rows, "run"),
-        {"query": "query size", "key": "key size", "phase": "phase (radians)"},
-    )
-    figure = plots.new(11, 2.7 * len(runs))
+    runs = plots.distinct(rows, "run")
+    titles = {"query": "query size", "key": "key size"}
+    if any("phase" in row for row in rows):
+        titles["phase"] = "phase (radians)"
+    figure = plots.new(3.7 * len(titles), 2.7 * len(runs))
     for run, strip in zip(runs, figure.subfigures(len(runs), squeeze=False).flat, strict=True):
         strip.suptitle(plots.escaped(run), fontweight="bold", fontsize="medium")
         own = [row for row in rows if row["run"] == run]
-        for (key, title), axes in zip(titles.items(), strip.subplots(1, 3), strict=True):
+        for (key, title), axes in zip(titles.items(), strip.subplots(1, len(titles)), strict=True):
             grid = np.full([1 + max(row[index] for row in own) for index in ("layer", "channel")], np.nan)
             for row in own:
                 grid[row["layer"], row["channel"]] = row.get(key, np.nan)
