@@ -48,20 +48,20 @@ def task(shortest: int, longest: int, shift: int, spelling: str) -> Settings:
 
 
 EXPERIMENTS = {
-    "headline": Experiment(both({}), seeds=3),
+    "headline": Experiment(both({}), seeds=5),
     "controls": Experiment(
         {"Half RoPE": {"model.encoding": "rope(fraction=0.5)"}, "Learned": {"model.encoding": "learned"}},
         seeds=3,
     ),
     "rates": Experiment(
-        both({"train.learning_rate": 2e-3}, " at 0.002") | both({"train.learning_rate": 8e-3}, " at 0.008"),
+        both({"train.learning_rate": 2e-3, "train.steps": 10_000}, " at 0.002")
+        | both({"train.learning_rate": 8e-3, "train.steps": 10_000}, " at 0.008"),
         seeds=1,
     ),
-    "longer": Experiment({"RoPE": ROPE | {"train.steps": 60_000}}, seeds=1),
     "spelled": Experiment(both(task(8, 16, 5, "paper")), seeds=1),
     "larger": Experiment(both(task(14, 28, 10, "compact") | {"train.steps": 24_000}), seeds=1),
-    "largest": Experiment({"PoPE": POPE | task(20, 40, 15, "compact") | {"train.steps": 40_000}}, seeds=1),
-    "paper": Experiment({"PoPE": POPE | task(20, 40, 15, "paper") | {"train.steps": 18_000}}, seeds=1),
+    "largest": Experiment(both(task(20, 40, 15, "compact") | {"train.steps": 21_000}), seeds=1),
+    "paper": Experiment(both(task(20, 40, 15, "paper") | {"train.steps": 18_000}), seeds=1),
 }
 
 

@@ -148,12 +148,15 @@ def test_the_indexing_table_counts_the_seeds_that_solve_the_task():
     ]
 
 
-def test_the_indexing_table_of_the_manual_is_that_of_the_stored_curves():
-    stored_points = csv.DictReader((ROOT / "studies/results/indexing_headline.csv").read_text().splitlines())
+@pytest.mark.parametrize("file", sorted(ROOT.glob("studies/results/indexing_*.csv")), ids=lambda x: x.stem)
+def test_the_indexing_tables_of_the_manual_are_those_of_the_stored_curves(file):
+    stored_points = csv.DictReader(file.read_text().splitlines())
     numbers = {"seed": int, "step": int, "validation_accuracy": float, "test_accuracy": float}
     points = [row | {key: kind(row[key]) for key, kind in numbers.items()} for row in stored_points]
-    table = runpy.run_path(str(ROOT / "studies/indexing.py"))["table"](points)
-    assert table in (ROOT / "docs/results/pope.md").read_text()
+    _, _, *lines = runpy.run_path(str(ROOT / "studies/indexing.py"))["table"](points).splitlines()
+    page = (ROOT / "docs/results/pope.md").read_text()
+    assert lines
+    assert [line for line in lines if line not in page] == []
 
 
 def test_every_indexing_experiment_has_just_the_length_that_it_needs():

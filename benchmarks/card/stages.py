@@ -164,22 +164,18 @@ def decoding(setting: Setting) -> Stage:
 def indexing(setting: Setting) -> Stage:
     """The recipe of the preset `indirect_indexing`, on the PoPE paper's task.
 
-    Two runs share the card, so each has 160 seconds. That allows 40 to start, and 10 ms for each of 12,000 steps.
+    PoPE needs some 20,000 steps at these lengths, so there is time for only two seeds. Two runs share the card, and
+    each has 240 seconds. That allows 40 to start, and 8 ms for each of 24,000 steps.
     """
     settings = ["indirect_indexing", "train.length=186", "model.attention=xla"]
     settings += ["task.min_length=20", "task.max_length=40", "task.max_shift=15", "task.spelling=paper"]
     settings += ["eval.every=2000", "train.checkpoint_every=2000"]
+    settings += [f"train.steps={3 if setting.toy else 24_000}"]
     if setting.toy:
-        settings += [
-            "model.layers=1",
-            "model.width=16",
-            "model.heads=2",
-            "train.steps=3",
-            "train.warmup_steps=1",
-        ]
+        settings += ["model.layers=1", "model.width=16", "model.heads=2", "train.warmup_steps=1"]
         settings += ["task.held_out=8", "train.batch_size=2"]
     encodings = {"RoPE": "rope", "PoPE": "pope(phase_init=uniform)"}
-    runs = [(name, seed) for seed in range(3) for name in encodings]
+    runs = [(name, seed) for seed in range(2) for name in encodings]
 
     def job(name: str, seed: int) -> Job:
         own = (
