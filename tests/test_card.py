@@ -188,7 +188,7 @@ def test_the_full_stages_name_real_jobs_and_settings(tmp_path):
     assert all(Case(**job.arguments["case"]) for job in every if "case" in job.arguments)
     assert all(ModelConfig(**job.arguments["model"]) for job in every if "model" in job.arguments)
     runs = [loading.load(job.arguments["settings"]).runs for job in every if "settings" in job.arguments]
-    assert [(run.model.width, run.train.steps) for (run,) in runs] == [(768, 60)] * 4 + [(96, 12_000)] * 6
+    assert [(run.model.width, run.train.steps) for (run,) in runs] == [(768, 60)] * 4 + [(96, 24_000)] * 4
     (hybrid,) = loading.load(["pope_hybrid", "data.path=books"]).runs
     assert runs[2][0].model.encoding == hybrid.model.encoding
 
