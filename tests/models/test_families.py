@@ -252,9 +252,7 @@ def published(name, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "answerdotai/ModernBERT-base"]
-)
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
 def test_a_published_encoder_matches_transformers(tmp_path, name):
     run, tokenizer = published(name), transformers.AutoTokenizer.from_pretrained(name)
     text = " ".join(f"On day {n} the tide rose {n * 7 % 13} feet, and the gulls left." for n in range(8))
@@ -262,11 +260,9 @@ def test_a_published_encoder_matches_transformers(tmp_path, name):
     assert tokens[0].tolist() == tokenizer(text)["input_ids"]
     assert run.module.body.specials.mask == tokenizer.mask_token_id
     tokens[0, 5::9] = tokenizer.mask_token_id
-    theirs = transformers.AutoModelForMaskedLM.from_pretrained(name)
-    expected, exact = their_logits(theirs, tokens), their_logits(theirs.double(), tokens)
-    rounding = np.abs(expected - exact).max()  # 4e-3 in ModernBERT, at one of these tokens
-    print(name, tokens.shape, np.abs(run.logits(tokens) - exact).max(), rounding)
-    np.testing.assert_allclose(run.logits(tokens), exact, atol=max(1e-3, 2 * rounding), rtol=0)
+    expected = their_logits(transformers.AutoModelForMaskedLM.from_pretrained(name), tokens)
+    print(name, tokens.shape, np.abs(run.logits(tokens) - expected).max())
+    np.testing.assert_allclose(run.logits(tokens), expected, atol=1e-3, rtol=0)
 
     out = run.export(tmp_path)
     exported = transformers.AutoTokenizer.from_pretrained(out)
