@@ -153,10 +153,13 @@ def test_the_indexing_tables_of_the_manual_are_those_of_the_stored_curves(file):
     stored_points = csv.DictReader(file.read_text().splitlines())
     numbers = {"seed": int, "step": int, "validation_accuracy": float, "test_accuracy": float}
     points = [row | {key: kind(row[key]) for key, kind in numbers.items()} for row in stored_points]
-    _, _, *lines = runpy.run_path(str(ROOT / "studies/indexing.py"))["table"](points).splitlines()
+    table = runpy.run_path(str(ROOT / "studies/indexing.py"))["table"](points)
+    _, _, *lines = table.splitlines()
     page = (ROOT / "docs/results/pope.md").read_text()
     assert lines
     assert [line for line in lines if line not in page] == []
+    if file.stem in ("indexing_headline", "indexing_rates"):  # the others are rows of a shared table
+        assert table in page
 
 
 def test_every_indexing_experiment_has_just_the_length_that_it_needs():
